@@ -1,0 +1,33 @@
+"""The specifications of the generation step's ops, which are also their portable implementations."""
+
+import torch
+from torch import Tensor
+
+from ..add_rms_norm import reference as add_rms_norm
+
+
+def store(cache: Tensor, slots: Tensor, states: Tensor) -> None:
+    cache.scatter_(2, slots[:, None, :, None].expand(states.shape), states)
+
+
+def rope_store(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, slots: Tensor
+) -> Tensor:
+    q, k, v = (x.unflatten(-1, (-1, keys.shape[-1])) for x in (q, k, v))
+    cos, sin = cos[:, :, None], sin[:, :, None]
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    store(keys, slots, rotate(k).transpose(1, 2))
+    store(values, slots, v.transpose(1, 2))
+    return rotate(q).flatten(2)
+
+
+def norm_route(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, router: Tensor, bias: Tensor, top_k: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    normed, total = add_rms_norm(x, residual, weight, eps)
+    best, indices = torch.nn.functional.linear(normed.flatten(0, -2), router, bias).topk(top_k)
+    return normed, total, best.softmax(-1), indices

@@ -1,0 +1,58 @@
+"""Launching Triton kernels so that each overlaps the one before it.
+
+A decode step is some 200 kernels of a few microseconds. With programmatic dependent launch a kernel starts while its
+predecessor still runs, and may prefetch weights meanwhile. The rule for every kernel: call `follow` in every program
+before reading an activation or writing anything.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from .target import target_of
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run `kernel` on the device of its first argument, which is a tensor."""
+    overlap = target_of(args[0].device).overlap
+    if overlap:
+        options["launch_pdl"] = True
+    with torch.cuda.device_of(args[0]):
+        kernel[grid](*args, OVERLAP=overlap, **options)
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """fp32 products use TF32 only when torch's own would."""
+    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed else "ieee"
+
+
+@triton.jit
+def follow(OVERLAP: tl.constexpr, EARLY: tl.constexpr = False) -> None:
+    """Wait for the previous kernel's results, and let the next one start: before the wait if `EARLY`."""
+    if OVERLAP:
+        if EARLY:
+            gdc_launch_dependents()
+        gdc_wait()
+        if not EARLY:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, count: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Ask for `count` elements at `start` to be brought into L2. It reads nothing, so it may come before `follow`."""
+    if OVERLAP:
+        first = (start.to(tl.int64) + 15) & -16
+        size = (((start + count).to(tl.int64) - first) & -16).to(tl.int32)
+        tl.inline_asm_elementwise(
+            """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;
+            @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+            "=&r,l,r",
+            [first, size],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -1,0 +1,48 @@
+"""What a device can run: the one place that asks."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The features of a GPU that kernels and their tile choices depend on."""
+
+    capability: int = 0  # NVIDIA's compute capability times ten; 0 for ROCm and Triton's interpreter
+    processors: int = 8
+
+    @property
+    def ptx(self) -> bool:
+        """Inline PTX, with bf16 tensor cores."""
+        return self.capability >= 80
+
+    @property
+    def overlap(self) -> bool:
+        """Programmatic dependent launch and bulk prefetch."""
+        return self.capability >= 90
+
+    @property
+    def hopper(self) -> bool:
+        """The chip that tiles are tuned on. Others get tiles that fit in 64 KiB of shared memory."""
+        return self.capability == 90
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return Target()
+    card = torch.cuda.get_device_properties(device)
+    return Target(0 if torch.version.hip else 10 * card.major + card.minor, card.multi_processor_count)
+
+
+def has_kernels(x: torch.Tensor) -> bool:
+    """Whether the Triton kernels serve this tensor. If not, the portable implementation does."""
+    return x.is_cuda and x.dtype in KERNEL_DTYPES and (bool(torch.version.hip) or target_of(x.device).ptx)
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

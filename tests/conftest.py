@@ -1,0 +1,45 @@
+import os
+import sys
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
+import interpreter
+
+from gptoss_compile.ops import target
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernel_device(monkeypatch):
+    """A device on which the ops run their Triton kernels: the GPU, or else the CPU through Triton's interpreter."""
+    if torch.cuda.is_available():
+        return "cuda"
+    interpreter.teach_bf16(monkeypatch)
+    stock = target.has_kernels
+    for name, module in list(sys.modules.items()):
+        if name.startswith("gptoss_compile.ops.") and getattr(module, "has_kernels", None) is stock:
+            monkeypatch.setattr(module, "has_kernels", lambda x: x.dtype in target.KERNEL_DTYPES)
+    return "cpu"
+
+
+@pytest.fixture(params=["portable", "kernels"])
+def device(request):
+    """A device for each implementation of an op."""
+    return request.getfixturevalue("kernel_device") if request.param == "kernels" else "cpu"
