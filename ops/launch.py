@@ -21,7 +21,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     if overlap:
         options["launch_pdl"] = True
     with torch.cuda.device_of(args[0]):
-        kernel[grid](*args, OVERLAP=overlap, **options)
+        kernel[grid](*args, OVERLAP=overlap, enable_fp_fusion=True, **options)
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -46,3 +46,8 @@ def has_kernels(x: torch.Tensor) -> bool:
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def without_autocast(x: torch.Tensor) -> torch.autocast:
+    """A caller's autocast reaches inside an op, where it would narrow the portable forms' fp32 products."""
+    return torch.autocast(x.device.type, enabled=False)

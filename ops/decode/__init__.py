@@ -31,6 +31,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
+@torch.library.custom_op("gptoss::_range_mask", mutates_args=())
+def range_mask(start: Tensor, end: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+    """The stock mask [B, 1, L, keys] for queries that see keys from `start` to before `end`, both [B, L].
+
+    The attention pass reads the ranges and removes this op.
+    """
+    key = torch.arange(keys, device=start.device)
+    hidden = (key < start[:, None, :, None]) | (key >= end[:, None, :, None])
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
+
+
 @torch.library.custom_op("gptoss::_store", mutates_args=("cache",))
 def store(cache: Tensor, slots: Tensor, states: Tensor) -> None:
     """Write keys or values [B, H_kv, L, D] into a cache [B, H_kv, S, D] at `slots` [B, L]."""
@@ -95,6 +106,7 @@ def _(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return x.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(routes), x.new_empty(routes, dtype=torch.int64)
 
 
+range_mask.register_fake(lambda start, end, keys, dtype: start.new_empty(*start[:, None].shape, keys, dtype=dtype))
 linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
 rope_store.register_fake(lambda q, *_: q.new_empty(q.shape))
 qkv_rope_store.register_fake(lambda x, weights, *_: x.new_empty(*x.shape[:-1], weights[0].shape[0]))

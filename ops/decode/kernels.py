@@ -28,11 +28,13 @@ class Tiles(NamedTuple):
 def projection_tiles(x: Tensor, weight_bytes: int) -> Tiles:
     tokens = x.shape[:-1].numel()
     if tokens == 1:
-        return Tiles(1, 4, 1024, 4, 1, weight_bytes <= LARGEST_PREFETCH)
+        return Tiles(1, 4, 1024, 4, 1, False)
     block = 16 if tokens <= 16 else 64
     if x.dtype == torch.float32 or not target_of(x.device).hopper:
         return Tiles(block, 32, 64, 4, 2, False)
-    return Tiles(block, 32, 256, 4, 4, weight_bytes <= LARGEST_PREFETCH)
+    if weight_bytes > LARGEST_PREFETCH:
+        return Tiles(block, 64, 128, 4, 4, False)
+    return Tiles(block, 64, 256, 4, 4) if block == 16 else Tiles(block, 64, 128, 4, 5)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

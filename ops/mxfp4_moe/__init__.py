@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..checks import check_shape
 from ..mxfp4 import BLOCK
-from ..target import has_kernels
+from ..target import has_kernels, without_autocast
 from . import reference
 from .reference import Experts, Projection
 
@@ -59,7 +59,8 @@ def mxfp4_moe(
         from . import kernels
 
         return kernels.forward(x, indices, weights, experts)
-    return reference.reference(x, indices, weights, experts)
+    with without_autocast(x):
+        return reference.reference(x, indices, weights, experts)
 
 
 @mxfp4_moe.register_fake
@@ -73,7 +74,8 @@ def _backward(
     d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, packed: list[Tensor], alpha: float, limit: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     experts = Experts(Projection(*packed[:3]), Projection(*packed[3:]), alpha, limit)
-    return reference.backward(d_out, x, indices, weights, experts)
+    with without_autocast(x):
+        return reference.backward(d_out, x, indices, weights, experts)
 
 
 @_backward.register_fake

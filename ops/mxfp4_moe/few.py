@@ -8,10 +8,10 @@ threads. A warp takes 16 rows and 8 tokens; warps split the inputs, and for a lo
 import triton
 import triton.language as tl
 
-from ..launch import follow, prefetch
+from ..launch import follow
 from .routing import load_tile
 from .unpack import HEADROOM, folded_scale, swiglu
-from .warp import load_16_bytes, mma, unpack_word
+from .warp import load_16_bytes, mma, stream_16_bytes, unpack_word
 
 ROWS = tl.constexpr(16)
 TOKENS = tl.constexpr(8)
@@ -24,8 +24,8 @@ def _load_blocks(
     """One block of each of a thread's two rows. Past the end it reads the last block again."""
     block = tl.minimum(block, BLOCKS - 1)
     return (
-        load_16_bytes(Words + block * 4, PTX, True),
-        load_16_bytes(Words + (BLOCKS + block) * 4, PTX, True),
+        stream_16_bytes(Words + block * 4, PTX),
+        stream_16_bytes(Words + (BLOCKS + block) * 4, PTX),
         tl.load(Scales + block * strides[2]),
         tl.load(Scales + block * strides[2] + strides[1]),
     )
@@ -33,14 +33,14 @@ def _load_blocks(
 
 @triton.jit
 def _multiply(
-    loaded: tl.tuple, Pairs: tl.tensor, block: tl.tensor, sums: tl.tuple, BLOCKS: tl.constexpr, PTX: tl.constexpr
+    loaded: tl.tuple, Pairs: tl.tensor, wanted: tl.tensor, block: tl.tensor, sums: tl.tuple, BLOCKS: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tuple:
     upper_scale = tl.where(block < BLOCKS, folded_scale(loaded[2]) * 0x10001, 0)
     lower_scale = tl.where(block < BLOCKS, folded_scale(loaded[3]) * 0x10001, 0)
     Pairs += tl.minimum(block, BLOCKS - 1) * 16
     inputs = ()
     for word in tl.static_range(4):
-        inputs += (load_16_bytes(Pairs + word * 4, PTX, False),)
+        inputs += (load_16_bytes(Pairs + word * 4, wanted, PTX),)
     for word in tl.static_range(4):
         x = inputs[word]
         upper = unpack_word(loaded[0][word], upper_scale, PTX)
@@ -74,7 +74,6 @@ def moe_few_kernel(
     SLOTS: tl.constexpr,
     SPLITS: tl.constexpr,
     AHEAD: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Inputs and outputs as in `moe_many_kernel`, but in natural order. Warps are [BANDS, SLOTS, SPLITS].
@@ -108,8 +107,6 @@ def moe_few_kernel(
                 follow(OVERLAP)
             return
         source = first + tl.minimum(group, count - 1)
-    if PREFETCH and (GATED or Tiles is not None):
-        prefetch(Words + (expert * N + first_row) * (K // 8), tl.minimum(N - first_row, BANDS * ROWS) * (K // 8), OVERLAP)
     Words += (expert * N + row) * (K // 8)
     Scales += expert * scale_strides[0] + row * scale_strides[1]
     loaded = ()
@@ -128,7 +125,7 @@ def moe_few_kernel(
     for step in tl.static_range(STEPS):
         if step + AHEAD < STEPS:
             loaded += (_load_blocks(Words, Scales, scale_strides, block + (step + AHEAD) * 4 * SPLITS, BLOCKS, PTX),)
-        sums = _multiply(loaded[step], Pairs, block + step * 4 * SPLITS, sums, BLOCKS, PTX)
+        sums = _multiply(loaded[step], Pairs, group < count, block + step * 4 * SPLITS, sums, BLOCKS, PTX)
 
     even = tl.join(sums[0] * HEADROOM + upper_bias, sums[2] * HEADROOM + lower_bias)
     if Tiles is None:

@@ -1,5 +1,6 @@
 """Choosing and launching the expert kernels. Nothing here waits for the device."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,19 +23,36 @@ class FewTiles(NamedTuple):
     bands: int
     splits: int
     ahead: int
-    prefetch: bool = False
+    prefetch: int = 0
     registers: int | None = None
 
 
 class ManyTiles(NamedTuple):
     rows: int
-    short_rows: int
+    short_rows: int  # A smaller tile for an expert's last routes, or 0.
+    extra_rows: int  # How many more its last tile may take instead.
     columns: int
     depth: int
     warps: int
     stages: int
-    tma: str = ""
-    registers: int | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What `moe_many_kernel` is compiled for."""
+
+    n: int
+    k: int
+    top_k: int
+    gated: bool
+    trick: bool
+    tma: bool
+    precision: str
+    rows: int
+    short_rows: int
+    extra_rows: int
+    columns: int
+    depth: int
 
 
 class Routes(NamedTuple):
@@ -45,32 +63,34 @@ class Routes(NamedTuple):
 
 
 def few_tiles(lone: bool, gated: bool) -> FewTiles:
-    return FewTiles(1, 4, 6) if lone else FewTiles(2, 2, 3)
+    return FewTiles(1, 4, 2) if not lone else FewTiles(1, 4, 6) if gated else FewTiles(1, 4, 3, 0, 64)
 
 
-def many_tiles(x: Tensor, load: float, gated: bool) -> ManyTiles:
+def many_tiles(x: Tensor, load: float) -> ManyTiles:
     """`load` is the mean number of routes to an expert."""
     if x.dtype == torch.float32:
-        return ManyTiles(32, 0, 64, 32, 4, 2)
-    if not target_of(x.device).hopper:
-        return ManyTiles(16, 0, 64, 128, 4, 3) if load <= 16 else ManyTiles(64, 0, 128, 64, 4, 3)
+        return ManyTiles(32, 0, 0, 64, 32, 4, 2)
+    if x.dtype != torch.bfloat16 or not target_of(x.device).hopper:
+        return ManyTiles(16, 0, 0, 64, 128, 4, 3) if load <= 16 else ManyTiles(64, 16, 16, 128, 64, 4, 2)
     if load <= 16:
-        return ManyTiles(16, 0, 64, 128, 4, 4)
-    return ManyTiles(128, 64, 128, 64, 4, 4)
+        return ManyTiles(32, 16, 0, 128, 128, 4, 3)
+    if load <= 192:
+        return ManyTiles(64, 32, 16, 128, 128, 4, 3)
+    return ManyTiles(256, 64, 32, 128, 64, 8, 4)
 
 
 def takes_few_path(x: Tensor, load: float) -> bool:
     return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 4
 
 
-def sort_routes(indices: Tensor, experts: int, tile_rows: int) -> Routes:
+def sort_routes(indices: Tensor, experts: int, tile_rows: int, extra_rows: int = 0) -> Routes:
     routes = indices.numel()
     tiles = min(routes, (routes + experts * (tile_rows - 1)) // tile_rows)
     order = indices.new_empty(routes, dtype=torch.int32)
     table = order.new_empty(tiles, TILE_FIELDS.value)
     block, warps = (256, 2) if routes <= 512 else (4096, 16)
     launch(
-        moe_sort_kernel, (experts,), indices, order, table, routes, tiles, tile_rows,
+        moe_sort_kernel, (experts,), indices, order, table, routes, tiles, tile_rows, extra_rows,
         experts, max(triton.next_power_of_2(experts), 32), block, num_warps=warps,
     )  # fmt: skip
     return Routes(order, table)
@@ -94,23 +114,25 @@ def _few(
         few.moe_few_kernel, (triton.cdiv(n, tiles.bands * few.ROWS.value), groups),
         x.view(torch.int32), layer.blocks.view(torch.int32), layer.scales, layer.bias, indices, weights,
         *(routes or (None, None)), out, layer.scales.stride(), experts.alpha, experts.limit,
-        n, x.shape[1], count, top_k, gated, target_of(x.device).ptx, tiles.bands, slots, tiles.splits, tiles.ahead,
-        tiles.prefetch, num_warps=tiles.bands * slots * tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
+        n, x.shape[1], count, top_k, gated, target_of(x.device).ptx * (1 + tiles.prefetch), tiles.bands, slots, tiles.splits, tiles.ahead,
+        num_warps=tiles.bands * slots * tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
 
 
 def _many(x: Tensor, top_k: int, routes: Routes, experts: Experts, gated: bool, tiles: ManyTiles, out: Tensor) -> None:
-    layer = experts.gate_up if gated else experts.down
-    n, trick = layer.bias.shape[1], x.dtype == torch.bfloat16 and target_of(x.device).ptx
-    words = layer.blocks.view(torch.int16)
-    w = TensorDescriptor.from_tensor(words.view(-1, x.shape[1] // 4), [tiles.columns, tiles.depth // 4]) if "w" in tiles.tma else None
-    s = TensorDescriptor.from_tensor(layer.scales.mT, [1, tiles.depth // 32, tiles.columns]) if "s" in tiles.tma else None
-    xt = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.depth]) if "x" in tiles.tma and not gated else None
+    layer, target = experts.gate_up if gated else experts.down, target_of(x.device)
+    n, k, words, scales = layer.bias.shape[1], x.shape[1], layer.blocks.view(torch.int16), layer.scales
+    trick = x.dtype == torch.bfloat16 and target.ptx
+    # Triton pipelines a load as small as the scales' only through the copy engine.
+    tma = trick and target.hopper and scales.mT.is_contiguous() and scales.data_ptr() % 16 == 0
+    if tma:
+        words = TensorDescriptor.from_tensor(words.view(-1, k // 4), [tiles.columns, tiles.depth // 4])
+        scales = TensorDescriptor.from_tensor(scales.mT.view(-1).view(-1, k // BLOCK, n), [1, tiles.depth // BLOCK, tiles.columns])
     launch(
         moe_many_kernel, (triton.cdiv(n, tiles.columns) * len(routes.tiles),),
-        x, words, layer.scales, layer.bias, *routes, out, layer.scales.stride(), experts.alpha, experts.limit, w, s, xt,
-        n, x.shape[1], top_k, gated, trick, dot_precision(x.dtype), *tiles[:4],
-        num_warps=tiles.warps, num_stages=tiles.stages, **({"maxnreg": tiles.registers} if tiles.registers else {}),
+        x, words, scales, layer.scales.stride(), layer.bias, *routes, out, experts.alpha, experts.limit,
+        Shape(n, k, top_k, gated, trick, tma, dot_precision(x.dtype), *tiles[:5]),
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
 
@@ -148,8 +170,8 @@ def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Te
         _few(x, indices, weights, routes, experts, True, hidden)
         _few(hidden, indices, weights, routes, experts, False, results)
     else:
-        first, second = many_tiles(x, load, True), many_tiles(x, load, False)
-        routes = sort_routes(indices, count, first.rows)
-        _many(in_plane_order(x), top_k, routes, experts, True, first, hidden)
-        _many(hidden, top_k, routes, experts, False, second, results)
+        tiles = many_tiles(x, load)
+        routes = sort_routes(indices, count, tiles.rows, tiles.extra_rows)
+        _many(in_plane_order(x), top_k, routes, experts, True, tiles, hidden)
+        _many(hidden, top_k, routes, experts, False, tiles, results)
     return sum_routes(results, indices, weights, count)

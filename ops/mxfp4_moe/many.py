@@ -1,6 +1,7 @@
 """The expert product for many tokens: a grouped GEMM with the weights as left operand.
 
 Hopper's tensor cores take the left operand from registers, so unpacked weights never pass through shared memory.
+Unpacking costs the same for one token as for a full tile, so an expert's last few routes join the tile before them.
 """
 
 import triton
@@ -12,68 +13,81 @@ from .unpack import HEADROOM, swiglu, to_plane_order, unpack_tile
 
 
 @triton.jit
-def _product(
-    pointers: tl.tuple,
-    scale_strides: tl.tuple,
-    tile: tl.tuple,
-    alpha: tl.tensor,
-    limit: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    TOP_K: tl.constexpr,
-    GATED: tl.constexpr,
-    TRICK: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    WordTiles: tl.tensor,
-    ScaleTiles: tl.tensor,
-    XTiles: tl.tensor,
+def _inputs(X: tl.tensor, Order: tl.tensor, position: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Pointers to the first inputs of the routes at `position` in the sorted order."""
+    row = tl.minimum(position, end - 1)
+    if SHAPE.gated:
+        row = tl.load(Order + row) // SHAPE.top_k
+    return X + row.to(tl.int64)[:, None] * SHAPE.k + tl.arange(0, SHAPE.depth)[None, :]
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, bias: tl.tensor, position: tl.tensor, tile: tl.tuple, outputs: tl.tuple, SHAPE: tl.constexpr
 ) -> None:
-    X, Words, Scales, Bias, Order, Out = pointers
-    expert, first, count, column = tile
-    m = tl.arange(0, BLOCK_M)
-    position = first + tl.minimum(m, count - 1)
-    route = tl.load(Order + position)
-    n = column + tl.arange(0, BLOCK_N)
-    if N % BLOCK_N:
-        n = tl.max_contiguous(tl.multiple_of(n % N, 32), 32)
-    k, word, block = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_K // 4), tl.arange(0, BLOCK_K // 32)
-    X += (route // TOP_K if GATED else position).to(tl.int64)[:, None] * K + k[None, :]
-    Words += expert.to(tl.int64) * (N * K // 4) + (n[:, None] * (K // 4) + word[None, :])
-    Scales += expert.to(tl.int64) * scale_strides[0] + (n[:, None] * scale_strides[1] + block * scale_strides[2])
-
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for done in range(0, K, BLOCK_K):
-        left = K - done if K % BLOCK_K else BLOCK_K
-        if WordTiles is not None:
-            words = WordTiles.load([expert * N + column, done // 4])
-        else:
-            words = tl.load(Words + done // 4, (word < left // 4)[None, :], 0)
-        if ScaleTiles is not None:
-            scales = ScaleTiles.load([expert, done // 32, column]).reshape(BLOCK_K // 32, BLOCK_N).T
-        else:
-            scales = tl.load(Scales + done // 32 * scale_strides[2], (block < left // 32)[None, :], 0)
-        if XTiles is not None:
-            x = XTiles.load([first, done])
-        else:
-            x = tl.load(X + done, (k < left)[None, :], 0.0)
-        total = tl.dot(unpack_tile(words, scales, x.dtype, TRICK), x.T, total, input_precision=PRECISION)
-
-    if TRICK:
-        total *= HEADROOM
-    total = (total + tl.load(Bias + expert * N + n).to(tl.float32)[:, None]).T
-    if GATED:
-        gate, up = total.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
+    COLUMNS: tl.constexpr = total.shape[0]
+    Order, Out, alpha, limit = outputs
+    wanted, column = position < tile[2], tile[3]
+    total = (total * (HEADROOM if SHAPE.trick else 1.0) + bias[:, None]).T
+    if SHAPE.gated:
+        gate, up = total.reshape(position.shape[0], COLUMNS // 2, 2).split()
         hidden = to_plane_order(swiglu(gate, up, alpha, limit).to(Out.dtype.element_ty))
-        unit = column // 2 + tl.arange(0, BLOCK_N // 2)
-        at = (first + m).to(tl.int64)[:, None] * (N // 2) + unit[None, :]
-        tl.store(Out + at, hidden, (m < count)[:, None] & (unit < N // 2)[None, :])
+        unit = column // 2 + tl.arange(0, COLUMNS // 2)
+        at = position.to(tl.int64)[:, None] * (SHAPE.n // 2) + unit[None, :]
+        tl.store(Out + at, hidden, wanted[:, None] & (unit < SHAPE.n // 2)[None, :])
     else:
-        unit = column + tl.arange(0, BLOCK_N)
-        at = route.to(tl.int64)[:, None] * N + unit[None, :]
-        tl.store(Out + at, total, (m < count)[:, None] & (unit < N)[None, :])
+        unit = column + tl.arange(0, COLUMNS)
+        at = tl.load(Order + position, wanted).to(tl.int64)[:, None] * SHAPE.n + unit[None, :]
+        tl.store(Out + at, total, wanted[:, None] & (unit < SHAPE.n)[None, :])
+
+
+@triton.jit
+def _product(
+    X: tl.tensor,
+    layer: tl.tuple,
+    tile: tl.tuple,
+    outputs: tl.tuple,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    EXTRA: tl.constexpr,
+) -> None:
+    N: tl.constexpr = SHAPE.n
+    K: tl.constexpr = SHAPE.k
+    COLUMNS: tl.constexpr = SHAPE.columns
+    DEPTH: tl.constexpr = SHAPE.depth
+    Words, Scales, scale_strides, Bias = layer
+    expert, first, end, column = tile
+    n = tl.max_contiguous(tl.multiple_of((column + tl.arange(0, COLUMNS)) % N, 32), 32)
+    k, word, block = tl.arange(0, DEPTH), tl.arange(0, DEPTH // 4), tl.arange(0, DEPTH // 32)
+    position = first + tl.arange(0, ROWS)
+    Inputs = _inputs(X, outputs[0], position, end, SHAPE)
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    if EXTRA:
+        extra_position = first + ROWS + tl.arange(0, EXTRA)
+        ExtraInputs = _inputs(X, outputs[0], extra_position, end, SHAPE)
+        extra_total = tl.zeros((COLUMNS, EXTRA), tl.float32)
+
+    for done in range(0, K, DEPTH):
+        left = K - done if K % DEPTH else DEPTH
+        if SHAPE.tma:
+            words = Words.load([expert * N + column, done // 4])
+            scales = Scales.load([expert, done // 32, column]).reshape(DEPTH // 32, COLUMNS).T
+        else:
+            WordRows = Words + (expert.to(tl.int64) * N + n[:, None]) * (K // 4)
+            ScaleRows = Scales + expert.to(tl.int64) * scale_strides[0] + n[:, None] * scale_strides[1]
+            words = tl.load(WordRows + done // 4 + word[None, :], (word < left // 4)[None, :], 0)
+            scales = tl.load(ScaleRows + (done // 32 + block[None, :]) * scale_strides[2], block < left // 32, 0)
+        weights = unpack_tile(words, scales, X.dtype.element_ty, SHAPE.trick)
+        x = tl.load(Inputs + done, (k < left)[None, :], 0.0)
+        total = tl.dot(weights, x.T, total, input_precision=SHAPE.precision)
+        if EXTRA:
+            extra_x = tl.load(ExtraInputs + done, (k < left)[None, :], 0.0)
+            extra_total = tl.dot(weights, extra_x.T, extra_total, input_precision=SHAPE.precision)
+
+    bias = tl.load(Bias + expert * N + n).to(tl.float32)
+    _finish(total, bias, position, tile, outputs, SHAPE)
+    if EXTRA:
+        _finish(extra_total, bias, extra_position, tile, outputs, SHAPE)
 
 
 @triton.jit
@@ -81,43 +95,30 @@ def moe_many_kernel(
     X: tl.tensor,
     Words: tl.tensor,
     Scales: tl.tensor,
+    scale_strides: tl.tuple,
     Bias: tl.tensor,
     Order: tl.tensor,
     Tiles: tl.tensor,
     Out: tl.tensor,
-    scale_strides: tl.tuple,
     alpha: tl.tensor,
     limit: tl.tensor,
-    WordTiles: tl.tensor,
-    ScaleTiles: tl.tensor,
-    XTiles: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    TOP_K: tl.constexpr,
-    GATED: tl.constexpr,
-    TRICK: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    SHORT_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    SHAPE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """If `GATED`, from tokens to hidden rows in sorted order; else from those to a row for each route.
+    """If gated, from tokens to hidden rows in sorted order; else from those to a row for each route.
 
-    X and the hidden rows are in plane order. An expert's last tile runs at `SHORT_M` rows if it fits.
+    X and the hidden rows are in plane order. `SHAPE` is a `kernels.Shape`.
     """
-    COLUMNS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    COLUMN_TILES: tl.constexpr = (SHAPE.n + SHAPE.columns - 1) // SHAPE.columns
     follow(OVERLAP)
-    expert, first, count = load_tile(Tiles, tl.program_id(0) // COLUMNS)
-    pointers = (X, Words, Scales, Bias, Order, Out)
-    tile = (expert, first, count, tl.program_id(0) % COLUMNS * BLOCK_N)
-    if count > SHORT_M:
-        _product(
-            pointers, scale_strides, tile, alpha, limit, N, K, TOP_K, GATED, TRICK, PRECISION, BLOCK_M, BLOCK_N, BLOCK_K, WordTiles, ScaleTiles, XTiles
-        )
-    elif SHORT_M > 0:  # noqa: SIM102 (the first condition is settled at compile time)
-        if count > 0:
-            _product(
-                pointers, scale_strides, tile, alpha, limit, N, K, TOP_K, GATED, TRICK, PRECISION, SHORT_M, BLOCK_N, BLOCK_K, WordTiles, ScaleTiles, None
-            )
+    expert, first, count = load_tile(Tiles, tl.program_id(0) // COLUMN_TILES)
+    layer, outputs = (Words, Scales, scale_strides, Bias), (Order, Out, alpha, limit)
+    tile = (expert, first, first + count, tl.program_id(0) % COLUMN_TILES * SHAPE.columns)
+    if count == 0:
+        return
+    if SHAPE.short_rows > 0 and count <= SHAPE.short_rows:
+        _product(X, layer, tile, outputs, SHAPE, SHAPE.short_rows, 0)
+    elif SHAPE.extra_rows > 0 and count > SHAPE.rows:
+        _product(X, layer, tile, outputs, SHAPE, SHAPE.rows, SHAPE.extra_rows)
+    else:
+        _product(X, layer, tile, outputs, SHAPE, SHAPE.rows, 0)

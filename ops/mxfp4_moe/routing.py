@@ -20,7 +20,7 @@ def load_tile(Tiles: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, 
     return expert, first, tl.load(fields + 2, cache_modifier=".cg")
 
 
-@triton.jit(do_not_specialize=["routes", "tiles", "tile_rows"])
+@triton.jit(do_not_specialize=["routes", "tiles", "tile_rows", "extra_rows"])
 def moe_sort_kernel(
     Indices: tl.tensor,
     Order: tl.tensor,
@@ -28,12 +28,16 @@ def moe_sort_kernel(
     routes: tl.tensor,
     tiles: tl.tensor,
     tile_rows: tl.tensor,
+    extra_rows: tl.tensor,
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program an expert: lists its routes in `Order`, and cuts them into `Tiles`. Spare tiles get no routes."""
+    """One program an expert: lists its routes in `Order`, and cuts them into `Tiles`.
+
+    An expert's last tile may have `extra_rows` more than `tile_rows`. Spare tiles get no routes.
+    """
     expert = tl.program_id(0)
     span, bins = tl.arange(0, BLOCK), tl.arange(0, BINS)
     follow(OVERLAP, EARLY=True)
@@ -44,15 +48,16 @@ def moe_sort_kernel(
         counts += tl.histogram(tl.where(valid, chosen, 0).to(tl.int32), BINS, valid)
     first = tl.sum(tl.where(bins < expert, counts, 0))
     count = tl.sum(tl.where(bins == expert, counts, 0))
-    first_tile = tl.sum(tl.where(bins < expert, tl.cdiv(counts, tile_rows), 0))
-    used_tiles = tl.sum(tl.cdiv(counts, tile_rows))
+    cuts = tl.where(counts > 0, tl.cdiv(tl.maximum(counts - extra_rows, 1), tile_rows), 0)
+    first_tile, own_tiles = tl.sum(tl.where(bins < expert, cuts, 0)), tl.sum(tl.where(bins == expert, cuts, 0))
+    used_tiles = tl.sum(cuts)
 
-    for offset in range(0, tl.cdiv(count, tile_rows), BINS):
-        done = (offset + bins) * tile_rows
-        fields = Tiles + (first_tile + offset + bins) * TILE_FIELDS
-        tl.store(fields, expert, done < count)
-        tl.store(fields + 1, first + done, done < count)
-        tl.store(fields + 2, tl.minimum(count - done, tile_rows), done < count)
+    for offset in range(0, own_tiles, BINS):
+        tile = offset + bins
+        fields = Tiles + (first_tile + tile) * TILE_FIELDS
+        tl.store(fields, expert, tile < own_tiles)
+        tl.store(fields + 1, first + tile * tile_rows, tile < own_tiles)
+        tl.store(fields + 2, tl.where(tile == own_tiles - 1, count - tile * tile_rows, tile_rows), tile < own_tiles)
     for offset in range(used_tiles + expert * BINS, tiles, EXPERTS * BINS):
         tl.store(Tiles + (offset + bins) * TILE_FIELDS + 2, 0, offset + bins < tiles)
 

@@ -11,13 +11,30 @@ from .unpack import decode_nibble
 
 
 @triton.jit
-def load_16_bytes(Words: tl.tensor, PTX: tl.constexpr, STREAM: tl.constexpr) -> tl.tuple:
-    """Four int32. `STREAM` is for weights, which are read once and should not push activations out of L1."""
+def load_16_bytes(Words: tl.tensor, wanted: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    """Four int32, which are undefined where they are not wanted."""
     if PTX:
         return tl.inline_asm_elementwise(
-            "ld.global.nc.L1::no_allocate.v4.b32 {$0, $1, $2, $3}, [$4];"
-            if STREAM
-            else "ld.global.v4.b32 {$0, $1, $2, $3}, [$4];",
+            "{ .reg .pred p; setp.ne.u32 p, $5, 0; @p ld.global.v4.b32 {$0, $1, $2, $3}, [$4]; }",
+            "=r,=r,=r,=r,l,r",
+            [Words.to(tl.int64), wanted.to(tl.int32)],
+            dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        return tl.load(Words, wanted), tl.load(Words + 1, wanted), tl.load(Words + 2, wanted), tl.load(Words + 3, wanted)
+
+
+@triton.jit
+def stream_16_bytes(Words: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    """Four int32 of weights, which are read once and should not push activations out of L1."""
+    if PTX:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.L1::no_allocate.v4.b32 {$0, $1, $2, $3}, [$4];" if PTX == 1 else
+            "ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];" if PTX == 2 else
+            "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];" if PTX == 3 else
+            "ld.global.nc.L1::evict_first.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];",
             "=r,=r,=r,=r,l",
             [Words.to(tl.int64)],
             dtype=(tl.int32, tl.int32, tl.int32, tl.int32),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_shape
-from ..target import has_kernels
+from ..target import has_kernels, without_autocast
 from . import portable
 from .mask import Mask
 
@@ -107,7 +107,8 @@ def _forward(
 
         kernels.forward(q, k, v, sinks, scale, mask, out, lse)
     else:
-        portable.forward(q, k, v, sinks, scale, mask, out)
+        with without_autocast(q):
+            portable.forward(q, k, v, sinks, scale, mask, out)
         lse.zero_()
     return out, lse
 
@@ -130,7 +131,8 @@ def _backward(
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     mask = Mask(causal, window, key_start, key_end, key_mask, bias)
-    return portable.backward(d_out, q, k, v, sinks, scale, mask)
+    with without_autocast(q):
+        return portable.backward(d_out, q, k, v, sinks, scale, mask)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

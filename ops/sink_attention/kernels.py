@@ -15,6 +15,7 @@ from .mask import Mask
 from .prefill import attention_prefill_kernel
 
 MOST_DECODE_QUERIES = 4
+SHORT_WINDOW = 256
 MOST_SPLITS = 32
 FEWEST_KEYS_TO_SPLIT = 256
 PROGRAMS_PER_PROCESSOR = 2
@@ -36,7 +37,9 @@ def prefill_tiles(q: Tensor, mask: Mask) -> Tiles:
         return Tiles(64, 32, 32, 4, 1)
     if not target_of(q.device).hopper:
         return Tiles(64, 32, 32, 4, 2)
-    return Tiles(128, 64, 64, 4, 3)
+    if mask.window is not None and mask.window <= SHORT_WINDOW:
+        return Tiles(64, 32, 32, 4, 3)
+    return Tiles(64, 128 if q.shape[3] <= 64 else 64, 64, 4, 2, tma=True)
 
 
 def decode_tiles(q: Tensor) -> Tiles:
