@@ -1,6 +1,9 @@
 """What a device can run: the one place that asks."""
 
 import functools
+import importlib.util
+import os
+import shutil
 from dataclasses import dataclass
 
 import torch
@@ -39,9 +42,33 @@ def target_of(device: torch.device) -> Target:
     return Target(0 if torch.version.hip else 10 * card.major + card.minor, card.multi_processor_count)
 
 
+@functools.cache
+def why_no_kernels(device: torch.device) -> str:
+    """What keeps the Triton kernels off a GPU, or "" if nothing does or it is no GPU."""
+    if device.type != "cuda":
+        return ""
+    if not (torch.version.hip or target_of(device).ptx):
+        cause = f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
+    elif importlib.util.find_spec("triton") is None:
+        cause = "Triton is not installed"
+    elif not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        cause = "Triton needs a C compiler and finds none"
+    else:
+        return ""
+    return f"{cause}, so the ops run their portable implementations, which are slower"
+
+
 def has_kernels(x: torch.Tensor) -> bool:
     """Whether the Triton kernels serve this tensor. If not, the portable implementation does."""
-    return x.is_cuda and x.dtype in KERNEL_DTYPES and (bool(torch.version.hip) or target_of(x.device).ptx)
+    return x.is_cuda and x.dtype in KERNEL_DTYPES and not why_no_kernels(x.device)
+
+
+def implementation(device: torch.device, dtype: torch.dtype) -> str:
+    """What the ops run on such tensors, in words."""
+    if not has_kernels(torch.empty(0, dtype=dtype, device=device)):
+        return f"portable PyTorch on {device.type}"
+    tiles = "tiles tuned for it" if target_of(device).hopper and dtype == torch.bfloat16 else "general tiles"
+    return f"Triton on {torch.cuda.get_device_name(device)}, with {tiles}"
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -10,11 +10,14 @@ from .attention import Attention
 from .decode import Linear, MergedQkv, RopeStore, Router
 from .experts import Experts
 from .fusion import Outcome, Pass
-from .graph import normalize, scopes
+from .graph import PATH, normalize, scopes
+from .loss import Loss
 from .norm import Norm
 
 FORWARD_PASSES: tuple[Pass, ...] = (Attention(), Experts(), Norm())
 STEP_PASSES: tuple[Pass, ...] = (*FORWARD_PASSES, RopeStore(), MergedQkv(), Router(), Linear())
+LOSS_PASSES: tuple[Pass, ...] = (*FORWARD_PASSES, Loss())
+PASSES: tuple[Pass, ...] = tuple(dict.fromkeys((*STEP_PASSES, *LOSS_PASSES)))
 DISABLED = "the pass is disabled"
 
 
@@ -31,6 +34,8 @@ def rewrite(
     regions = scopes(module, inputs, paths or {})
     for scope in regions:
         normalize(scope.graph)
+        for node, path in scope.parameters.items():
+            node.meta[PATH] = path
     observe("stock", module)
     for rewriter in passes:
         for scope in regions:

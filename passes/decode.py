@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from . import norm, stock
 from .fusion import Outcome, Pass, PatternPass
-from .graph import Scope, value_of
+from .graph import Scope, is_linear, value_of
 from .matcher import Match, Miss, emit
 from .pattern import Draw, Pattern
 
@@ -26,10 +26,7 @@ def _one_dtype(*nodes: Any) -> bool:
 
 
 def _is_plain_linear(node: Any) -> bool:
-    if node.target is not torch.nn.functional.linear or len(node.args) != 3:
-        return False
-    weight = value_of(node.args[1])
-    return weight.dim() == 2 and not hasattr(weight, "__tensor_flatten__") and _one_dtype(node, *node.args)
+    return is_linear(node) and _one_dtype(node, *node.args)
 
 
 def rope_example(draw: Draw) -> dict[str, Any]:

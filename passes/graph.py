@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 IN_PLACE_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "imod", "iand", "ior", "ixor"}
+PATH = "gptoss_path"  # The key, in a placeholder's `meta`, of its parameter's path.
 WRAPPER_MODULES = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+|_checkpoint_wrapped_module)\b")
 
 
@@ -107,6 +108,26 @@ def normalize(graph: Graph) -> None:
                 node.replace_all_uses_with(symbols[symbol] if symbol in symbols else int(symbol))
             if not node.users and (node.target in (operator.getitem, "size")):
                 graph.erase_node(node)
+
+
+def read_sizes_from_tensors(module: GraphModule) -> None:
+    """Have the graph ask its tensors for the sizes that it would get as arguments, so that only tensors matter."""
+    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+    tensors = [node for node in inputs if isinstance(value_of(node), torch.Tensor)]
+    axes = {str(size): (node, axis) for node in tensors for axis, size in enumerate(value_of(node).shape)}
+    for node in inputs:
+        if _symbol(node) is not None and node.users:
+            with graph.inserting_after(inputs[-1]):
+                node.replace_all_uses_with(graph.call_method("size", axes[str(value_of(node))]))
+    module.recompile()
+
+
+def is_linear(node: Any) -> bool:
+    """`F.linear` of a plain matrix, with its bias or None."""
+    if node.target is not torch.nn.functional.linear or len(node.args) != 3:
+        return False
+    weight = value_of(node.args[1])
+    return weight.dim() == 2 and not hasattr(weight, "__tensor_flatten__")
 
 
 @dataclass

@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -72,8 +73,9 @@ def _dynamo_graph(code: Callable[[], Any]) -> tuple[GraphModule, list[Any], list
         seen.extend((module, inputs))
         return lambda *_: [torch.tensor(i, device="cpu") for i, _ in enumerate(module.graph.output_node().args[0])]
 
-    # This runs inside the compilation of the model, whose contexts it must not join.
-    with torch._guards.tracing(None), torch._guards.compile_context(None):  # type: ignore[arg-type]
+    # This runs inside the compilation of the model, whose contexts it must not join and whose timers it would reset.
+    own_timers = mock.patch.object(torch._dynamo.utils, "CHROMIUM_EVENT_LOG", None)
+    with torch._guards.tracing(None), torch._guards.compile_context(None), own_timers:  # type: ignore[arg-type]
         order = torch.compile(fresh_copy(_call), backend=backend, fullgraph=True, dynamic=False)(code)
     module, inputs = seen
     return module, inputs, [module.graph.output_node().args[0][int(index)] for index in tree_leaves(order)]

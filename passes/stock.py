@@ -1,5 +1,6 @@
 """The stock code that patterns are traced from. It is looked up when traced, so a missing name costs one pass."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 ATTENTION_IMPLEMENTATION = "eager"
 EXPERTS_IMPLEMENTATION = "grouped_mm"
 MASK_BUILDER = "eager_mask"
+CACHE_ARGUMENT = list(inspect.signature(modeling_gpt_oss.GptOssModel.forward).parameters)[4]  # Renamed after 5.17.
 
 
 def function(name: str) -> Callable[..., Any]:

@@ -1,0 +1,92 @@
+"""`generate` for an optimized model: stock's preparation, and then our loop where it gives stock's results."""
+
+import collections
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerationMode
+
+from ..log import NotFusedError
+from ..overrides import override
+from ..state import required_state
+from . import loops, request
+from .decoder import Engine
+
+# One call at a time on a device: capturing a CUDA graph takes over the device's random generator.
+_locks: dict[torch.device, threading.RLock] = collections.defaultdict(threading.RLock)
+
+
+def install(model: Any) -> None:
+    override(model, "generate", _generate)
+    override(model, "_extract_generation_mode_kwargs", _keep_streamer)
+    override(model, "_valid_auto_compile_criteria", _never_compile_again)
+    override(model, "_optimize_model_for_decode", _keep_experts_implementation)
+    override(model, "create_masks_for_generate", _leave_masks_to_the_graph)
+
+
+def _keep_streamer(model: Any, stock: Callable[..., Any], custom_generate: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stock withholds the streamer and the tokenizer from a custom loop."""
+    return stock(None if custom_generate is _sample else custom_generate, *args, **kwargs)
+
+
+def _never_compile_again(*_: Any, **__: Any) -> bool:
+    return False
+
+
+def _keep_experts_implementation(*_: Any) -> contextlib.nullcontext[None]:
+    """transformers 5.17 would switch to a form that the experts pass does not match."""
+    return contextlib.nullcontext()
+
+
+def _leave_masks_to_the_graph(*_: Any, attention_mask: Tensor | None, **__: Any) -> Tensor | None:
+    """With a static cache, stock builds the whole mask beforehand, where the attention pass cannot reduce it."""
+    return attention_mask
+
+
+def _generate(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    log = required_state(model.model).log
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    with _locks[model.device], log.call():
+        if given.get("custom_generate") is not None:
+            log.loop = "the custom_generate that was passed"
+            return stock(*args, **kwargs)
+        config, _ = model._prepare_generation_config(given.get("generation_config"), **given.get("kwargs", {}))
+        mode = config.get_generation_mode(given.get("assistant_model"))
+        if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+            log.loop = f"stock's loop, because the mode is {mode.value}"
+            return stock(*args, **kwargs)
+        return stock(*args, **kwargs | {"custom_generate": _sample})
+
+
+def _sample(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> Any:
+    """Takes the place of stock's `_sample`."""
+    state = required_state(model.model)
+    settings = logits_processor, stopping_criteria, generation_config
+    try:
+        wanted = request.read(model, input_ids, generation_config, synced_gpus, model_kwargs)
+        if "engine" not in state.compiled:
+            state.compiled["engine"] = Engine(model, state)
+        step = state.compiled["engine"].tracer.bind(model)
+    except request.NeedsStockLoop as reason:
+        state.log.loop = f"stock's loop, because {reason}"
+    except NotFusedError as reason:
+        if state.options.strict:
+            raise
+        state.log.loop = f"stock's loop, because {reason}"
+    else:
+        return loops.run(state.compiled["engine"], step, wanted, *settings, streamer, state.log)
+    return type(model)._sample(model, input_ids, *settings, synced_gpus, streamer, **model_kwargs)

@@ -79,8 +79,8 @@ def _rotate_and_store(
 ) -> None:
     """Elements d and d + HEAD/2 of a head of q (part 0), k (1) or v (2), rotated unless of v, go to their place."""
     Cos, Sin, Slots, Q, Keys, Values, cache_strides = targets
-    cos = tl.load(Cos + token * (HEAD // 2) + d, wanted & (part < 2), 1.0).to(tl.float32)
-    sin = tl.load(Sin + token * (HEAD // 2) + d, wanted & (part < 2), 0.0).to(tl.float32)
+    cos = tl.where(part < 2, tl.load(Cos + token * (HEAD // 2) + d, wanted).to(tl.float32), 1.0)
+    sin = tl.where(part < 2, tl.load(Sin + token * (HEAD // 2) + d, wanted).to(tl.float32), 0.0)
     slot = tl.load(Slots + token)
     in_cache = token // length * cache_strides[0] + head.to(tl.int64) * cache_strides[1] + slot * HEAD
     at = tl.where(part == 0, (token * HEADS + head) * HEAD, in_cache) + d

@@ -1,0 +1,125 @@
+"""`optimize`, `restore` and `from_pretrained`."""
+
+import copy
+import os
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import GptOssForCausalLM
+
+from . import forward, generation, loading, loss, options, quantizing, saving, weights
+from .compiler import NOT_EXACT
+from .log import NotFusedError
+from .ops.packed import pack
+from .ops.target import why_no_kernels
+from .overrides import override, remove_overrides
+from .passes.stock import ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION
+from .state import ATTRIBUTE, Original, State, parts_of, required_state, state_of
+
+Model = TypeVar("Model", bound=nn.Module)
+FP16 = "gpt-oss's activations can overflow fp16. Load the model in bf16"
+
+
+def optimize(
+    model: Model,
+    *,
+    experts: str = "auto",
+    strict: bool = False,
+    disable: Iterable[str] = (),
+    dump_dir: str | os.PathLike[str] | None = None,
+    loss_only: bool = False,
+) -> Model:
+    """Make a stock gpt-oss model run on fused ops, and return it. It compiles when it is first called.
+
+    experts    "auto" packs the experts if that changes no bit, "dense" never does, and "mxfp4" rounds them to fit.
+    strict     Raise `NotFusedError` where something would otherwise run as stock.
+    disable    The names of passes to leave out.
+    dump_dir   A folder for each graph before and after each pass.
+    loss_only  When training with labels, fuse `lm_head` with the loss and return `logits=None`.
+    """
+    outer, backbone = parts_of(model)
+    chosen = options.checked(experts, strict, disable, dump_dir, loss_only)
+    if loss_only and not isinstance(outer, GptOssForCausalLM):
+        raise ValueError(f"loss_only needs a model with a language modelling head, not {type(outer).__name__}")
+    if loading.is_on_hub_kernels(backbone):
+        loading.reread_experts(outer, backbone)
+    quantizer = quantizing.Quantizer()
+    packed = {} if experts == "dense" else weights.converted(backbone, quantizer if experts == "mxfp4" else pack)
+    if packed is None and experts == "mxfp4":
+        raise ValueError('experts="mxfp4" needs expert weights that are in memory, whole, and a multiple of 32 wide')
+    if packed is None and strict and "experts" not in chosen.disable:
+        raise NotFusedError(NOT_EXACT)
+
+    config, previous = backbone.config, state_of(backbone)
+    original = previous.original if previous else Original(config._attn_implementation, config._experts_implementation)
+    state = State(chosen, original)
+    if experts == "dense":
+        weights.unpack(backbone, original.trainable)
+    original.trainable |= weights.install(backbone, packed or {})
+    _select(outer, ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION)
+    setattr(backbone, ATTRIBUTE, state)
+    _remove_overrides(outer, backbone)
+    override(backbone, "forward", forward.forward)
+    override(outer, "save_pretrained", saving.save_pretrained)
+    if isinstance(outer, GptOssForCausalLM):
+        generation.install(outer)
+    if loss_only:
+        override(outer, "forward", loss.forward)
+
+    for note in (FP16 if backbone.dtype == torch.float16 else "", why_no_kernels(backbone.device), quantizer.summary()):
+        if note:
+            state.log.warn_once(note)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `optimize`, and return the model. Packed experts become dense, which takes nearly four times their memory."""
+    outer, backbone = parts_of(model)
+    if state := state_of(backbone):
+        weights.unpack(backbone, state.original.trainable)
+        _select(outer, state.original.attention, state.original.experts)
+        _remove_overrides(outer, backbone)
+        delattr(backbone, ATTRIBUTE)
+    return model
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *,
+    experts: str = "auto",
+    strict: bool = False,
+    disable: Iterable[str] = (),
+    dump_dir: str | os.PathLike[str] | None = None,
+    loss_only: bool = False,
+    **transformers_arguments: Any,
+) -> Any:
+    """Load a gpt-oss causal LM, keeping MXFP4 experts packed, and `optimize` it with these options."""
+    chosen = options.checked(experts, strict, disable, dump_dir, loss_only)
+    # Our ops take the place of these implementations, so they need not be installed or fetched.
+    attention = transformers_arguments.pop("attn_implementation", None)
+    transformers_arguments.pop("experts_implementation", None)
+    wants_info = transformers_arguments.pop("output_loading_info", False)
+    model, info = loading.load(name_or_path, attn_implementation=ATTENTION_IMPLEMENTATION, **transformers_arguments)
+    if experts == "dense":
+        weights.unpack(model.model, weights.keys(model.model))
+    original = required_state(optimize(model, **vars(chosen)).model).original
+    original.attention, original.trainable = attention or original.attention, weights.keys(model.model)
+    return (model, info) if wants_info else model
+
+
+def _remove_overrides(outer: nn.Module, backbone: nn.Module) -> None:
+    remove_overrides(outer)
+    remove_overrides(backbone)
+
+
+def _select(model: Any, attention: str | None, experts: str | None) -> None:
+    """Set the implementations on a copy of the config, since other models may share it."""
+    shared = model.config
+    if (shared._attn_implementation, shared._experts_implementation) != (attention, experts):
+        config = copy.deepcopy(shared)
+        config._attn_implementation, config._experts_implementation = attention, experts
+        for module in model.modules():
+            if vars(module).get("config") is shared:
+                module.config = config

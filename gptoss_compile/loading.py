@@ -1,0 +1,122 @@
+"""Reading a published MXFP4 checkpoint into the stock model without expanding it."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, GptOssConfig, GptOssForCausalLM
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from . import weights
+from .log import first_line
+from .ops import mxfp4
+from .ops.packed import Packed
+
+METHOD = "gptoss_compile"  # A name of our own: stock's "mxfp4" entry stays as it is.
+PARTS = ("blocks", "scales")
+
+
+@register_quantization_config(METHOD)
+class _Settings(QuantizationConfigMixin):
+    def __init__(self, **_: Any) -> None:
+        self.quant_method = METHOD
+
+
+@register_quantizer(METHOD)
+class _Loader(HfQuantizer):
+    """Gives the experts parameters under the checkpoint's names while transformers loads it."""
+
+    is_trainable = is_compileable = True
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        for experts in weights.experts_of(model):
+            for name in weights.NAMES:
+                count, k, n = experts._parameters.pop(name).shape
+                rows = (count, n, k // mxfp4.BLOCK)
+                for part, shape in zip(PARTS, ((*rows, mxfp4.BLOCK // 2), rows), strict=True):
+                    empty = torch.empty(shape, dtype=torch.uint8, device="meta")
+                    experts.register_parameter(f"{name}_{part}", nn.Parameter(empty, requires_grad=False))
+            experts._is_hf_initialized = True  # Stock's initialisation would look for the dense weights.
+        self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        """transformers does not compare shapes when a quantizer is at work."""
+        for name, parameter in model.named_parameters():
+            if parameter.shape != (wanted := self.shapes.get(name, parameter.shape)):
+                shapes = f"{tuple(parameter.shape)} where its config calls for {tuple(wanted)}"
+                raise ValueError(f"the checkpoint's {name} has the shape {shapes}")
+
+
+def _join_parts(experts: Any) -> None:
+    for name in weights.NAMES:
+        blocks, scales = (experts._parameters.pop(f"{name}_{part}").data for part in PARTS)
+        packed = Packed(blocks, mxfp4.kernel_layout(scales), experts.down_proj_bias.dtype)
+        experts.register_parameter(name, nn.Parameter(packed, requires_grad=False))
+
+
+def forget_quantizer(model: Any) -> None:
+    """`Trainer` and peft treat a model that is marked as quantized in ways that do not fit packed experts."""
+    for module in model.modules():
+        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+            vars(module).pop(name, None)
+    vars(model.config).pop("quantization_config", None)
+
+
+def _is_mxfp4(config: Any) -> bool:
+    settings = getattr(config, "quantization_config", None) or {}
+    return dict(settings).get("quant_method") == "mxfp4"
+
+
+def load(source: str | os.PathLike[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    """The stock causal LM, with packed experts if the checkpoint is MXFP4, and transformers' loading info."""
+    if "quantization_config" in arguments:
+        raise ValueError('from_pretrained takes no quantization_config: for dense experts, pass experts="dense"')
+    config = copy.deepcopy(arguments.pop("config", None))
+    if config is None:
+        config = AutoConfig.from_pretrained(source, **{k: v for k, v in arguments.items() if "dtype" not in k})
+        arguments = {k: v for k, v in arguments.items() if "dtype" in k or not hasattr(config, k)}
+    if not isinstance(config, GptOssConfig):
+        raise TypeError(f"{source} is not a gpt-oss checkpoint: its model type is {config.model_type!r}")
+    if packed := _is_mxfp4(config):
+        config.quantization_config = {"quant_method": METHOD}
+    try:
+        model, info = GptOssForCausalLM.from_pretrained(source, config=config, output_loading_info=True, **arguments)
+    except SafetensorError as error:
+        raise OSError(f"a weights file of {source} is truncated or damaged: {first_line(error)}") from error
+    if missing := sorted(info["missing_keys"]):
+        raise ValueError(f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+    if packed:
+        for experts in weights.experts_of(model):
+            _join_parts(experts)
+        forget_quantizer(model)
+    return model, info
+
+
+def is_on_hub_kernels(backbone: Any) -> bool:
+    return any(type(module).__name__ == "Mxfp4GptOssExperts" for module in backbone.modules())
+
+
+def reread_experts(model: Any, backbone: Any) -> None:
+    """Hub kernels hold experts in a form that cannot be traced. Put the stock modules back, from the checkpoint."""
+    config = backbone.config
+    try:
+        donor, _ = load(config._name_or_path, revision=getattr(config, "_commit_hash", None), dtype=backbone.dtype)
+        pairs = list(zip(backbone.layers, donor.model.layers[: len(backbone.layers)], strict=True))
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(
+            f"this model's experts are on Hub kernels and cannot be reread from {config._name_or_path!r} "
+            f"({first_line(error)}). Load it with gptoss_compile.from_pretrained instead"
+        ) from error
+    for layer, given in pairs:
+        given.mlp.experts.to(next(layer.mlp.router.parameters()).device).requires_grad_(False)
+    for layer, given in pairs:
+        given.mlp.router, given.mlp.experts.config = layer.mlp.router, config
+        layer.mlp = given.mlp.train(layer.training)
+    forget_quantizer(model)

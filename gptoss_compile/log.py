@@ -1,0 +1,62 @@
+"""What was compiled for a model, and what ran in its latest call."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from .passes.fusion import Outcome
+
+# A child of transformers' logger, so that its handler and verbosity apply.
+logger = logging.getLogger("transformers.gptoss_compile")
+
+
+class NotFusedError(RuntimeError):
+    """Under `strict=True`, something would have run as stock."""
+
+
+@dataclass(eq=False)
+class Compilation:
+    """One graph."""
+
+    kind: str
+    cause: str
+    outcomes: list[Outcome]
+    seconds: float = 0.0
+
+
+@dataclass
+class Log:
+    compilations: list[Compilation] = field(default_factory=list)
+    ran: dict[Compilation, None] = field(default_factory=dict)  # In the latest call, in order.
+    loop: str = ""  # Which loop the latest `generate` took, and why.
+    notes: list[str] = field(default_factory=list)
+    calls: int = 0
+    depth: int = 0
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """The forwards of one `generate` count as one call."""
+        if not self.depth:
+            self.ran, self.calls = {}, self.calls + 1
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    def warn_once(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            warnings.warn(f"gptoss_compile: {note}", stacklevel=2)
+
+
+def refuse_misses(outcomes: Iterable[Outcome]) -> None:
+    if misses := [outcome for outcome in outcomes if outcome.status == "declined"]:
+        first, more = misses[0], f" (and {len(misses) - 1} more)" if len(misses) > 1 else ""
+        raise NotFusedError(f"the {first.pass_name} pass did not fuse {first.module}{more}: {first.reason}")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,48 @@
+"""`save_pretrained` for a model with packed experts: the published MXFP4 format."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .ops.packed import Packed
+from .weights import NAMES
+
+PUBLISHED_SETTINGS = {
+    "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"],
+    "quant_method": "mxfp4",
+}
+
+
+def published(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict with each packed weight as its blocks and scales."""
+    result = {}
+    for key, value in state.items():
+        if isinstance(value, Packed):
+            result |= {f"{key}_blocks": value.blocks, f"{key}_scales": value.scales.contiguous()}
+        else:
+            result[key] = value
+    return result
+
+
+def save_pretrained(
+    model: Any,
+    stock: Callable[..., Any],
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: dict[str, Tensor] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    state = model.state_dict() if state_dict is None else state_dict
+    # After `dequantize=True`, transformers 5.17 loses the experts when it tries to undo its conversion.
+    kwargs["save_original_format"] = False
+    packed = {isinstance(value, Packed) for key, value in state.items() if key.endswith(NAMES)}
+    if packed != {True}:  # The format has no way to mix packed and dense layers.
+        state = {key: value.dense() if isinstance(value, Packed) else value for key, value in state.items()}
+        return stock(save_directory, is_main_process, state, *args, **kwargs)
+    model.config.quantization_config = PUBLISHED_SETTINGS
+    try:
+        return stock(save_directory, is_main_process, published(state), *args, **kwargs)
+    finally:
+        del model.config.quantization_config

@@ -1,0 +1,54 @@
+"""What `optimize` keeps on a model, and how it is found again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from transformers import GptOssModel, GptOssPreTrainedModel
+
+from .log import Log
+from .options import Options
+
+ATTRIBUTE = "_gptoss_compile"
+
+
+@dataclass
+class Original:
+    """What `restore` puts back."""
+
+    attention: str | None
+    experts: str | None
+    trainable: set[str] = field(default_factory=set)  # The expert weights that packing froze, by path.
+
+
+@dataclass
+class State:
+    options: Options
+    original: Original
+    log: Log = field(default_factory=Log)
+    compiled: dict[str, Any] = field(default_factory=dict)  # Made on first use.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model compiles its own graphs."""
+        return State, (self.options, self.original)
+
+
+def parts_of(model: Any) -> tuple[Any, Any]:
+    """The outermost stock model inside any wrappers, and its backbone. They are one object if there is no head."""
+    if not isinstance(model, nn.Module):
+        hint = " To load a checkpoint, use gptoss_compile.from_pretrained." if isinstance(model, str) else ""
+        raise TypeError(f"expected a gpt-oss model, not {type(model).__name__}.{hint}")
+    backbones = [module for module in model.modules() if isinstance(module, GptOssModel)]
+    if len(backbones) != 1:
+        raise TypeError(f"expected one gpt-oss model, but {type(model).__name__} holds {len(backbones) or 'none'}")
+    return next(module for module in model.modules() if isinstance(module, GptOssPreTrainedModel)), backbones[0]
+
+
+def state_of(backbone: nn.Module) -> State | None:
+    return getattr(backbone, ATTRIBUTE, None)
+
+
+def required_state(backbone: nn.Module) -> State:
+    if (state := state_of(backbone)) is None:
+        raise ValueError("this model is not optimized: call gptoss_compile.optimize(model) first")
+    return state

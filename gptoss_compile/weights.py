@@ -1,0 +1,68 @@
+"""Packing and unpacking a model's expert weights."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+from .ops.packed import Packed
+
+NAMES = ("gate_up_proj", "down_proj")
+
+
+def experts_of(backbone: nn.Module) -> list[Any]:
+    return [module for module in backbone.modules() if isinstance(module, GptOssExperts)]
+
+
+def _slots(backbone: nn.Module) -> Iterator[tuple[str, Any, str]]:
+    """Each expert weight's key, module and name. The key stays the same if peft wraps the module."""
+    for layer, experts in enumerate(experts_of(backbone)):
+        for name in NAMES:
+            yield f"{layer}.{name}", experts, name
+
+
+def packed_weights(backbone: nn.Module) -> list[Packed]:
+    return [w for _, experts, name in _slots(backbone) if isinstance(w := getattr(experts, name), Packed)]
+
+
+def converted(backbone: nn.Module, convert: Callable[[Tensor], Packed | None]) -> dict[str, Packed] | None:
+    """Every dense expert weight as `convert` packs it, or None if one cannot be. The model is not changed."""
+    results = {}
+    for key, experts, name in _slots(backbone):
+        weight = getattr(experts, name)
+        if isinstance(weight, Packed):
+            continue
+        plain = type(weight) is nn.Parameter and not weight.is_meta  # Not sharded, parametrized or offloaded.
+        if not plain or (packed := convert(weight)) is None:
+            return None
+        results[key] = packed
+    return results
+
+
+def install(backbone: nn.Module, packed: dict[str, Packed]) -> set[str]:
+    """Returns the keys of the weights that this froze."""
+    frozen = set()
+    for key, experts, name in _slots(backbone):
+        if key in packed:
+            if getattr(experts, name).requires_grad:
+                frozen.add(key)
+            setattr(experts, name, nn.Parameter(packed[key], requires_grad=False))
+    return frozen
+
+
+def unpack(backbone: nn.Module, trainable: set[str]) -> None:
+    """A weight that packing froze trains again, unless something such as peft has since frozen its bias too."""
+    for key, experts, name in _slots(backbone):
+        if isinstance(weight := getattr(experts, name), Packed):
+            trains = key in trainable and getattr(experts, f"{name}_bias").requires_grad
+            setattr(experts, name, nn.Parameter(weight.dense(), requires_grad=trains))
+
+
+def keys(backbone: nn.Module) -> set[str]:
+    return {key for key, _, _ in _slots(backbone)}
+
+
+def trains_around_frozen(backbone: nn.Module) -> bool:
+    """Whether training is set to reach the experts, as it is in a full fine-tune, although they are packed."""
+    return any(isinstance(e.down_proj, Packed) and e.down_proj_bias.requires_grad for e in experts_of(backbone))

@@ -1,0 +1,81 @@
+"""`gptoss::_linear_loss`: schema, fake, gradient and dispatch. It is private: the loss pass puts it in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..target import accumulator, has_kernels, without_autocast
+from . import reference
+
+LOGITS_PER_CHUNK = 1 << 28
+
+
+def _chunks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    # The portable steps make several fp32 copies of a chunk.
+    step = max(LOGITS_PER_CHUNK // (1 if has_kernels(x) else 8) // len(weight) // 128, 1) * 128
+    for first in range(0, len(x), step):
+        with without_autocast(x):
+            yield slice(first, first + step), x[first : first + step] @ weight.T
+
+
+def _steps(x: Tensor) -> Any:
+    if has_kernels(x):
+        from . import kernels
+
+        return kernels
+    return reference
+
+
+def _outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], dtype=accumulator(x.dtype)), x.new_empty(x.shape[0], dtype=accumulator(x.dtype))
+
+
+@torch.library.custom_op("gptoss::_linear_loss", mutates_args=())
+def linear_loss(x: Tensor, weight: Tensor, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Each token's cross entropy and log-sum-exp [T] for the logits `x @ weight.T`, which exist a chunk at a time.
+
+    x is [T, hidden], weight [vocabulary, hidden] and targets [T]. An ignored token's loss is 0.
+    """
+    losses, lse = _outputs(x)
+    counted = targets != ignore_index
+    for rows, logits in _chunks(x, weight):
+        lse[rows] = _steps(x).log_sum_exp(logits)
+        losses[rows] = lse[rows] - logits.gather(1, (targets[rows] * counted[rows])[:, None])[:, 0]
+    return losses.masked_fill_(~counted, 0), lse
+
+
+def _gradient_outputs(d_losses: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), weight.new_empty(weight.shape if rest[-1] else (0,))
+
+
+@torch.library.custom_op("gptoss::_linear_loss_backward", mutates_args=())
+def _backward(
+    d_losses: Tensor, x: Tensor, weight: Tensor, targets: Tensor, lse: Tensor, weight_trains: bool
+) -> tuple[Tensor, Tensor]:
+    d_x, d_weight = x.new_empty(x.shape), lse.new_zeros(weight.shape if weight_trains else (0,))
+    for rows, logits in _chunks(x, weight):
+        d_logits = _steps(x).logit_gradients(logits, lse[rows], targets[rows], d_losses[rows])
+        torch.mm(d_logits, weight, out=d_x[rows])
+        if weight_trains:
+            d_weight += d_logits.T @ x[rows]
+    return d_x, d_weight.to(weight.dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.ignore_index = inputs[3]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, targets, lse = ctx.saved_tensors
+    d_losses = d_losses.masked_fill(targets == ctx.ignore_index, 0)
+    d_x, d_weight = _backward(d_losses, x, weight, targets, lse, ctx.needs_input_grad[1])
+    return d_x, d_weight if ctx.needs_input_grad[1] else None, None, None
+
+
+linear_loss.register_fake(_outputs)
+_backward.register_fake(_gradient_outputs)
+linear_loss.register_autograd(_gradients, setup_context=_save)
