@@ -60,7 +60,7 @@ def optimize(
     original.trainable |= weights.install(backbone, packed or {})
     _select(outer, ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION)
     setattr(backbone, ATTRIBUTE, state)
-    _remove_overrides(outer, backbone)
+    remove_overrides(outer)
     override(backbone, "forward", forward.forward)
     override(outer, "save_pretrained", saving.save_pretrained)
     if isinstance(outer, GptOssForCausalLM):
@@ -80,7 +80,7 @@ def restore(model: Model) -> Model:
     if state := state_of(backbone):
         weights.unpack(backbone, state.original.trainable)
         _select(outer, state.original.attention, state.original.experts)
-        _remove_overrides(outer, backbone)
+        remove_overrides(outer)
         delattr(backbone, ATTRIBUTE)
     return model
 
@@ -107,11 +107,6 @@ def from_pretrained(
     original = required_state(optimize(model, **vars(chosen)).model).original
     original.attention, original.trainable = attention or original.attention, weights.keys(model.model)
     return (model, info) if wants_info else model
-
-
-def _remove_overrides(outer: nn.Module, backbone: nn.Module) -> None:
-    remove_overrides(outer)
-    remove_overrides(backbone)
 
 
 def _select(model: Any, attention: str | None, experts: str | None) -> None:

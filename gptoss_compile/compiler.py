@@ -40,6 +40,8 @@ DYNAMO_SETTINGS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # Router logits are collected by such a side effect.
     "recompile_limit": MOST_GRAPHS,
 }
+# torch 2.11 writes invalid C++ when it vectorises the mask's reduction, and little else is left for it on a CPU.
+INDUCTOR_SETTINGS = {"cpp.simdlen": 1}
 INDUCTOR_DEVICES = ("cpu", "cuda", "xpu")
 INDUCTOR_FAILURES = (
     inductor_errors.InductorError,
@@ -63,7 +65,7 @@ def inductor(module: GraphModule, inputs: list[Any], log: Log) -> Callable[..., 
         return module.forward
     try:
         with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + _source_digest()):
-            return torch._dynamo.lookup_backend("inductor")(module, inputs)
+            return torch._dynamo.lookup_backend("inductor")(module, inputs, config_patches=INDUCTOR_SETTINGS)
     except INDUCTOR_FAILURES as error:
         log.warn_once(f"Inductor failed, so the rewritten graph runs without it, more slowly: {first_line(error)}")
         return module.forward

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
-from . import compiler, weights
+from . import adapters, compiler, weights
 from .compiler import Backend, Compiled
 from .log import NotFusedError
 from .passes import FORWARD_PASSES, LOSS_PASSES
@@ -63,6 +63,7 @@ def run(backbone: Any, state: State, kind: str, owner: Any, stock: Callable[...,
     if backbone.embed_tokens._forward_hooks and arguments.get("inputs_embeds") is None:
         if (tokens := arguments.pop("input_ids", None)) is not None:
             arguments["inputs_embeds"] = backbone.embed_tokens(tokens)
+    adapters.make_traceable(backbone)
     if kind not in state.compiled:
         chosen = LOSS_PASSES if kind == "loss" else FORWARD_PASSES
         backend = Backend(kind, owner, state.options, state.log, chosen, compiler.inductor)

@@ -15,6 +15,7 @@ from . import weights
 from .log import first_line
 from .ops import mxfp4
 from .ops.packed import Packed
+from .passes.experts import WEIGHTS
 
 METHOD = "gptoss_compile"  # A name of our own: stock's "mxfp4" entry stays as it is.
 PARTS = ("blocks", "scales")
@@ -37,7 +38,7 @@ class _Loader(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         for experts in weights.experts_of(model):
-            for name in weights.NAMES:
+            for name in WEIGHTS:
                 count, k, n = experts._parameters.pop(name).shape
                 rows = (count, n, k // mxfp4.BLOCK)
                 for part, shape in zip(PARTS, ((*rows, mxfp4.BLOCK // 2), rows), strict=True):
@@ -55,7 +56,7 @@ class _Loader(HfQuantizer):
 
 
 def _join_parts(experts: Any) -> None:
-    for name in weights.NAMES:
+    for name in WEIGHTS:
         blocks, scales = (experts._parameters.pop(f"{name}_{part}").data for part in PARTS)
         packed = Packed(blocks, mxfp4.kernel_layout(scales), experts.down_proj_bias.dtype)
         experts.register_parameter(name, nn.Parameter(packed, requires_grad=False))

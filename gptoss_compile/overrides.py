@@ -21,8 +21,9 @@ def is_overridden(owner: Any, name: str) -> bool:
     return isinstance(method, functools.partial) and method.func.__module__.startswith(f"{__package__}.")
 
 
-def remove_overrides(owner: Any) -> None:
-    for name in [name for name in vars(owner) if is_overridden(owner, name)]:
-        replacement = vars(owner).pop(name)
-        if replacement.replaces_own:
-            setattr(owner, name, replacement.__wrapped__)
+def remove_overrides(model: Any) -> None:
+    for owner in model.modules():
+        for name in [name for name in vars(owner) if is_overridden(owner, name)]:
+            replacement = vars(owner).pop(name)
+            if replacement.replaces_own:
+                setattr(owner, name, replacement.__wrapped__)

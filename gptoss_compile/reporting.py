@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import weights
+from . import adapters, weights
 from .compiler import Backend, Compiled
 from .forward import as_stock
 from .log import Compilation, Log
@@ -98,6 +98,7 @@ def _stop(*_: Any) -> None:
 
 def _dry_run(backbone: Any, state: State) -> list[Compilation]:
     """Rewrite the graph of a short input, and stop before it computes anything."""
+    adapters.make_traceable(backbone)
     log, options = Log(), Options(**vars(state.options) | {"strict": False})
     compiled = Compiled(_call, Backend("forward", backbone, options, log, FORWARD_PASSES, lambda *_: _stop), False, False)
     try:

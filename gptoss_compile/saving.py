@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .ops.packed import Packed
-from .weights import NAMES
+from .passes.experts import WEIGHTS
 
 PUBLISHED_SETTINGS = {
     "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"],
@@ -37,7 +37,7 @@ def save_pretrained(
     state = model.state_dict() if state_dict is None else state_dict
     # After `dequantize=True`, transformers 5.17 loses the experts when it tries to undo its conversion.
     kwargs["save_original_format"] = False
-    packed = {isinstance(value, Packed) for key, value in state.items() if key.endswith(NAMES)}
+    packed = {isinstance(value, Packed) for key, value in state.items() if key.endswith(WEIGHTS)}
     if packed != {True}:  # The format has no way to mix packed and dense layers.
         state = {key: value.dense() if isinstance(value, Packed) else value for key, value in state.items()}
         return stock(save_directory, is_main_process, state, *args, **kwargs)

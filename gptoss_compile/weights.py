@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from .ops.packed import Packed
-
-NAMES = ("gate_up_proj", "down_proj")
+from .passes.experts import WEIGHTS
 
 
 def experts_of(backbone: nn.Module) -> list[Any]:
@@ -18,7 +17,7 @@ def experts_of(backbone: nn.Module) -> list[Any]:
 def _slots(backbone: nn.Module) -> Iterator[tuple[str, Any, str]]:
     """Each expert weight's key, module and name. The key stays the same if peft wraps the module."""
     for layer, experts in enumerate(experts_of(backbone)):
-        for name in NAMES:
+        for name in WEIGHTS:
             yield f"{layer}.{name}", experts, name
 
 

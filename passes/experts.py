@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from ..ops import mxfp4
+from ..ops.mxfp4_moe.reference import swiglu
 from ..ops.packed import Packed
 from . import stock
 from .fusion import Outcome, PatternPass
@@ -15,6 +17,8 @@ from .matcher import Match, Miss
 from .pattern import Draw, Pattern
 
 DENSE = "the expert weights are dense"
+WEIGHTS = ("gate_up_proj", "down_proj")
+Term = tuple[Tensor, Tensor, float]  # LoRA's factors [E, K, r] and [E, r, N], and their scaling.
 
 
 def _weight(draw: Draw, experts: int, n: int, k: int) -> Tensor:
@@ -69,6 +73,35 @@ def fused(
     return torch.ops.gptoss.mxfp4_moe(x, indices, weights, *gate_up, *down, float(alpha), float(limit))
 
 
+def _adapted_layer(x: Tensor, indices: Tensor, weight: Packed, bias: Tensor, terms: list[Term]) -> Tensor:
+    """Every expert's factors take every row, and a mask picks: that is a small dense product, and needs no sorting."""
+    mine = (indices == indices.new_ones(bias.size(0)).cumsum(0) - 1).to(x.dtype)
+    result = torch.ops.gptoss._mxfp4_linear(x, indices, weight.blocks, weight.scales, False).float() + mine @ bias
+    for left, right, scaling in terms:
+        narrow = (x @ left.transpose(0, 1).flatten(1)).unflatten(1, (bias.size(0), -1)) * mine[:, :, None]
+        result = result + (narrow.flatten(1) @ right.flatten(0, 1)).float() * scaling
+    return result
+
+
+def adapted(
+    x: Tensor, indices: Tensor, weights: Tensor, alpha: float, limit: float, terms: dict[str, list[Term]], **named: Any
+) -> Tensor:
+    """`fused`, with low-rank terms added to the packed weights."""
+    gate_up, down = ((named[name], named[f"{name}_bias"], terms[name]) for name in WEIGHTS)
+    routes, rows = indices.reshape(-1, 1), x[:, None].expand(-1, indices.size(1), -1).flatten(0, 1)
+    hidden = swiglu(_adapted_layer(rows, routes, *gate_up), alpha, limit).to(x.dtype)
+    results = _adapted_layer(hidden, routes, *down).unflatten(0, (-1, indices.size(1)))
+    return (results * weights[:, :, None]).sum(1).to(x.dtype)
+
+
+def _low_rank_terms(weight: Node) -> tuple[Node, list[Any]]:
+    """A weight as what it is built on, and the products that are added to that."""
+    if weight.target is not torch.baddbmm or len(weight.args) != 3 or weight.kwargs.keys() - {"alpha"}:
+        return weight, []
+    base, terms = _low_rank_terms(weight.args[0])  # type: ignore[arg-type]
+    return base, [*terms, (*weight.args[1:], weight.kwargs.get("alpha", 1))]
+
+
 class Experts(PatternPass):
     name = "experts"
     parameter = r"gate_up_proj_bias$"
@@ -76,15 +109,20 @@ class Experts(PatternPass):
     patterns = (Pattern(example, stock_code, fused, sizes),)
 
     def replacement(self, match: Match, scope: Scope) -> tuple[Callable[..., Any], dict[str, Any]]:
-        for name in ("gate_up_proj", "down_proj"):
-            node = match.inputs[name]
-            if not isinstance(value_of(node), Packed):
-                raise Miss(f"{name} is computed in the graph, as peft's target_parameters does it")
-            if value_of(node).requires_grad and torch.is_grad_enabled():
+        arguments, terms = match.inputs | match.scalars, {}
+        for name in WEIGHTS:
+            arguments[name], terms[name] = _low_rank_terms(arguments[name])
+            if not isinstance(value_of(arguments[name]), Packed):
+                raise Miss(f"{name} is dense or computed in the graph")
+            if value_of(arguments[name]).requires_grad and torch.is_grad_enabled():
                 raise Miss(f"{name} is packed but requires a gradient")
-        return super().replacement(match, scope)
+        return (adapted, arguments | {"terms": terms}) if any(terms.values()) else (fused, arguments)
 
     def run(self, scope: Scope) -> list[Outcome]:
         if any(isinstance(value_of(node), Packed) for node in scope.graph.find_nodes(op="placeholder")):
-            return super().run(scope)
+            outcomes = super().run(scope)
+            for node in reversed(scope.graph.find_nodes(op="call_function", target=torch.baddbmm)):
+                if not node.users:
+                    scope.graph.erase_node(node)
+            return outcomes
         return [Outcome(self.name, module, "skipped", DENSE) for module, _ in self.sites(scope)]

@@ -63,6 +63,8 @@ class Match:
             self.nodes[wanted] = found
         elif (wanted.op, wanted.target) != (found.op, found.target):
             raise self.miss(found, f"stands where stock has {name_of(wanted)}", user)
+        elif any(ours is found and theirs.op != "placeholder" for theirs, ours in self.nodes.items()):
+            raise self.miss(found, "serves twice where stock has two calls")
         else:
             self.nodes[wanted] = found
             self.unify(self.traced.flow.arguments[wanted], self.flow.arguments[found], found)

@@ -12,7 +12,7 @@ from .pools import FULL, SLIDING, Pools
 from .prefill import CHUNK, prefill
 from .replay import Recorder
 from .request import Request
-from .sampler import Sampler, Settings
+from .sampler import Plan, Sampler
 from .step import Keys, Step, Tracer
 
 FIRST_ROOM = 1024  # New tokens that the cache has room for at first. It grows if an answer turns out longer.
@@ -37,16 +37,17 @@ class Decoder:
         self.sampler: Sampler | None = None
         self.replay: Callable[[], Tensor] | None = None
 
-    def start(self, step: Step, request: Request, settings: Settings | None) -> Tensor:
-        """Run the prompts, and return their logits. Without `settings`, the caller writes each step's `tokens`."""
+    def start(self, step: Step, request: Request, plan: Plan | None) -> Tensor:
+        """Run the prompts, and return their logits. Without a `plan`, the caller writes each step's `tokens`."""
         logits = prefill(step, self.pools, request)
         index = request.width - request.padding
         self.counters[:, : len(index), 0] = torch.stack([index, index + 1, request.positions[:, -1] + 1])
         self.longest = int(index.max())
+        settings = plan.settings if plan else None
         if settings != (self.sampler and self.sampler.settings):
             self.sampler, self.replay = settings and Sampler(settings, len(logits), logits[0]), None
-        if self.sampler:
-            self.sampler.start(request.given)
+        if self.sampler and plan:
+            self.sampler.start(request.given, plan.unpenalized)
         return logits
 
     def _body(self, step: Step) -> Tensor:

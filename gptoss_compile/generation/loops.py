@@ -91,16 +91,16 @@ def run(
     count = max(min(lengths, default=config.max_length) - given, 1)
     log.loop = "the fast loop, " + ("replaying a CUDA graph" if step.capturable else "without a CUDA graph")
     try:
-        settings, shortest = sampler.read(processors, criteria, config)
+        plan = sampler.read(processors, criteria, config, given)
     except sampler.NeedsHost as reason:
-        settings, log.loop = None, f"{log.loop}, with a host sync for each token because {reason}"
+        plan, log.loop = None, f"{log.loop}, with a host sync for each token because {reason}"
     with engine.decoder(step, request, count) as decoder:
-        logits = decoder.start(step, request, settings)
-        if settings is None:
+        logits = decoder.start(step, request, plan)
+        if plan is None:
             result = _on_host(decoder, step, logits, request.given, processors, criteria, config, streamer)
         else:
-            columns = _chosen_tokens(decoder, step, logits, count, max(shortest - given, 0))
-            result = {"sequences": _on_device(columns, request, settings.ends, streamer)}
+            columns = _chosen_tokens(decoder, step, logits, count, max(plan.shortest - given, 0))
+            result = {"sequences": _on_device(columns, request, plan.settings.ends, streamer)}
         if request.cache is not None:
             fed = result["sequences"].shape[1] - given - 1  # The last token has not been through the model.
             decoder.pools.append_to(request.cache, request.padding, request.width + fed)

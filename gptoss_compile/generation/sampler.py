@@ -32,17 +32,24 @@ def _ids(tensor: Tensor) -> tuple[int, ...]:
     return tuple(tensor.flatten().tolist())
 
 
-def read(processors: Any, criteria: Any, config: Any) -> tuple[Settings, int]:
-    """The settings, and the length from which no token is banned. Raises `NeedsHost`."""
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    shortest: int  # The length from which no token is banned.
+    unpenalized: Tensor | int  # For each row, how many of its first tokens the penalty ignores.
+
+
+def read(processors: Any, criteria: Any, config: Any, prompt_length: int) -> Plan:
+    """Raises `NeedsHost`."""
     if config.return_dict_in_generate and (config.output_scores or config.output_logits):
         raise NeedsHost("scores or logits are wanted")
-    penalty, warpers, banned, shortest, ends = None, [], set(), 0, ()
+    penalty, warpers, banned, shortest, ends, unpenalized = None, [], set(), 0, (), None
     for processor in processors:
         kind = type(processor)
         if kind in WARPERS and getattr(processor, "filter_value", -torch.inf) == -torch.inf:
             warpers.append((kind, tuple(vars(processor).items())))
-        elif kind is stock.RepetitionPenaltyLogitsProcessor and not (warpers or penalty or processor.prompt_ignore_length):
-            penalty = processor.penalty
+        elif kind is stock.RepetitionPenaltyLogitsProcessor and not (warpers or penalty):
+            penalty, unpenalized = processor.penalty, processor.prompt_ignore_length
         elif kind is stock.MinLengthLogitsProcessor and not warpers:
             banned, shortest = banned | {_ids(processor.eos_token_id)}, max(shortest, processor.min_length)
         elif kind is stock.MinNewTokensLengthLogitsProcessor and not warpers:
@@ -50,6 +57,8 @@ def read(processors: Any, criteria: Any, config: Any) -> tuple[Settings, int]:
             banned, shortest = banned | {_ids(processor.eos_token_id)}, max(shortest, length)
         else:
             raise NeedsHost(f"{kind.__name__} is among the processors")
+    if unpenalized is not None and torch.as_tensor(unpenalized).max() > prompt_length:
+        raise NeedsHost("the repetition penalty ignores more than the prompt")
     if len(banned) > 1:
         raise NeedsHost("the minimum lengths ban different tokens")
     for criterion in criteria:
@@ -58,7 +67,8 @@ def read(processors: Any, criteria: Any, config: Any) -> tuple[Settings, int]:
         elif type(criterion) is not stock.MaxLengthCriteria:
             raise NeedsHost(f"{type(criterion).__name__} is among the stopping criteria")
     pad = int(config._pad_token_tensor) if ends else 0
-    return Settings(bool(config.do_sample), penalty, tuple(warpers), next(iter(banned), ()), ends, pad), shortest
+    settings = Settings(bool(config.do_sample), penalty, tuple(warpers), next(iter(banned), ()), ends, pad)
+    return Plan(settings, shortest, 0 if unpenalized is None else unpenalized)
 
 
 class Sampler:
@@ -74,11 +84,13 @@ class Sampler:
         self.ended = like.new_zeros(batch, 1, dtype=torch.bool)
         self.seen = like.new_zeros(batch, len(like) if settings.penalty else 0, dtype=torch.bool)
 
-    def start(self, prompts: Tensor) -> None:
+    def start(self, prompts: Tensor, unpenalized: Tensor | int) -> None:
         self.ended.zero_()
         self.ban.masked_fill_(self.is_banned, -torch.inf)
         if self.settings.penalty:
-            self.seen.zero_().scatter_(1, prompts.to(self.seen.device, torch.int64), True)
+            skipped = torch.as_tensor(unpenalized).cpu().expand(len(prompts))
+            row, column = torch.where(torch.arange(prompts.shape[1]) >= skipped[:, None])
+            self.seen.zero_()[row, prompts.cpu()[row, column]] = True
 
     def lift_ban(self) -> None:
         self.ban.zero_()

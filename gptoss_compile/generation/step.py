@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from .. import adapters
 from ..compiler import Backend, Compiled, mark_dynamic
 from ..forward import as_stock
 from ..log import logger
@@ -151,6 +152,7 @@ class Tracer:
 
     def bind(self, model: Any) -> Step:
         """Dynamo traces again if anything but the values and addresses of the weights has changed."""
+        adapters.make_traceable(model.model)
         with torch.inference_mode(False), torch.no_grad(), as_stock():
             example = _example(model)
             try:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..checks import check_shape
 from ..mxfp4 import BLOCK
 from ..target import has_kernels, without_autocast
+from . import linear as linear  # Registers it.
 from . import reference
 from .reference import Experts, Projection
 
@@ -75,6 +76,10 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     experts = Experts(Projection(*packed[:3]), Projection(*packed[3:]), alpha, limit)
     with without_autocast(x):
+        if has_kernels(x) and indices.numel():
+            from . import training
+
+            return training.backward(d_out, x, indices, weights, experts)
         return reference.backward(d_out, x, indices, weights, experts)
 
 

@@ -119,7 +119,7 @@ def _few(
     )  # fmt: skip
 
 
-def _many(x: Tensor, top_k: int, routes: Routes, experts: Experts, gated: bool, tiles: ManyTiles, out: Tensor) -> None:
+def many(x: Tensor, top_k: int, routes: Routes, experts: Experts, gated: bool, tiles: ManyTiles, out: Tensor) -> None:
     layer, target = experts.gate_up if gated else experts.down, target_of(x.device)
     n, k, words, scales = layer.bias.shape[1], x.shape[1], layer.blocks.view(torch.int16), layer.scales
     trick = x.dtype == torch.bfloat16 and target.ptx
@@ -152,10 +152,14 @@ def sum_routes(results: Tensor, indices: Tensor, weights: Tensor, experts: int) 
     return out
 
 
+def dense_experts(experts: Experts) -> Experts:
+    gate_up, down = (Projection(_aligned(p.blocks), p.scales, p.bias.contiguous()) for p in experts[:2])
+    return experts._replace(gate_up=gate_up, down=down)
+
+
 def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Tensor:
     x, indices, weights = _aligned(x), indices.contiguous(), weights.contiguous()
-    gate_up, down = (Projection(_aligned(p.blocks), p.scales, p.bias.contiguous()) for p in experts[:2])
-    experts = experts._replace(gate_up=gate_up, down=down)
+    gate_up, down, *_ = experts = dense_experts(experts)
     (tokens, top_k), count = indices.shape, len(down.bias)
     load = tokens * top_k / count
     hidden = x.new_empty(tokens * top_k, gate_up.bias.shape[1] // 2)
@@ -172,6 +176,6 @@ def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Te
     else:
         tiles = many_tiles(x, load)
         routes = sort_routes(indices, count, tiles.rows, tiles.extra_rows)
-        _many(in_plane_order(x), top_k, routes, experts, True, tiles, hidden)
-        _many(hidden, top_k, routes, experts, False, tiles, results)
+        many(in_plane_order(x), top_k, routes, experts, True, tiles, hidden)
+        many(hidden, top_k, routes, experts, False, tiles, results)
     return sum_routes(results, indices, weights, count)

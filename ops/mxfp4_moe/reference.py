@@ -52,6 +52,14 @@ def reference(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> 
     return out.to(x.dtype)
 
 
+def product(x: Tensor, indices: Tensor, layer: Projection, transposed: bool, out: Tensor) -> Tensor:
+    """One layer without its bias, for `_mxfp4_linear`."""
+    for expert, row, _ in _routes(indices, len(layer.blocks)):
+        weight = layer.weight(expert, accumulator(x.dtype))
+        out[row] = (x[row].to(weight.dtype) @ (weight if transposed else weight.T)).to(x.dtype)
+    return out
+
+
 def backward(
     d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -131,8 +131,13 @@ def _backward(
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     mask = Mask(causal, window, key_start, key_end, key_mask, bias)
+    if _uses_kernels(q, k):
+        from . import kernels
+
+        return kernels.backward(d_out, out, lse, q, k, v, sinks, scale, mask)
     with without_autocast(q):
-        return portable.backward(d_out, q, k, v, sinks, scale, mask)
+        d_q, *others = portable.backward(d_out, q, k, v, sinks, scale, mask)
+    return torch.empty_like(out).copy_(d_q), *others  # type: ignore[return-value]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -146,5 +151,5 @@ def _gradients(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _forward.register_fake(_outputs)
-_backward.register_fake(lambda d_out, out, lse, *inputs: tuple(x.new_empty(x.shape) for x in inputs[:4]))
+_backward.register_fake(lambda d_out, out, lse, q, *rest: (torch.empty_like(out), *(x.new_empty(x.shape) for x in rest[:3])))
 _forward.register_autograd(_gradients, setup_context=_save)

@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..launch import dot_precision, launch
 from ..target import target_of
+from .backward import attention_dkv_kernel, attention_dq_kernel
 from .decode import attention_decode_kernel, attention_merge_kernel
 from .mask import Mask
 from .prefill import attention_prefill_kernel
@@ -49,6 +50,13 @@ def decode_tiles(q: Tensor) -> Tiles:
     return Tiles(rows, 128, 0, 4, 2)
 
 
+def backward_tiles(q: Tensor) -> tuple[Tiles, Tiles]:
+    """For the queries' gradient, and for the keys' and values'."""
+    if q.dtype == torch.float32 or not target_of(q.device).hopper:
+        return Tiles(32, 32, 0, 4, 1), Tiles(32, 32, 0, 4, 1)
+    return Tiles(64, 64, 0, 4, 3), Tiles(64, 64, 0, 4, 2)
+
+
 def _dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
@@ -57,8 +65,6 @@ def arguments(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, mask: Mask
 ) -> tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
     """The inputs, sizes and constants that every attention kernel takes."""
-    if scale <= 0:  # The kernels take a tile's maximum before they scale it.
-        q, scale = q * scale, 1.0
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     (batch, heads, queries, head), (_, kv_heads, keys, _) = q.shape, k.shape
     bias = None if mask.bias is None else mask.bias.expand(batch, heads, queries, keys)
@@ -116,4 +122,40 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, mask: 
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, mask: Mask, out: Tensor, lse: Tensor) -> None:
+    if scale <= 0:  # The kernels take a tile's maximum before they scale it.
+        q, scale = q * scale, 1.0
     (_decode if q.shape[2] <= MOST_DECODE_QUERIES else _prefill)(q, k, v, sinks, scale, mask, out, lse)
+
+
+def _queries_of_key_tiles(start: Tensor, end: Tensor, keys: int, tile: int) -> tuple[Tensor, Tensor]:
+    """For each tile of keys, a range of queries outside which none sees it: [B, tiles] twice."""
+    firsts = torch.arange(0, keys, tile, device=start.device, dtype=start.dtype).repeat(len(start), 1)
+    lowest_start = start.flip(1).cummin(1).values.flip(1)
+    first = torch.searchsorted(end.cummax(1).values, firsts, right=True, out_int32=True)
+    return first, torch.searchsorted(lowest_start, firsts + tile, out_int32=True)
+
+
+def backward(
+    d_out: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, mask: Mask
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (*_, key_mask, bias), (*_, bias_strides, queries, keys, _, _), constants = arguments(q, k, v, sinks, scale, mask)
+    del constants["CAUSAL"]
+    start, end = mask.ranges(q, k)
+    start, end = (torch.where(start < end, bound, empty).int().contiguous() for bound, empty in ((start, keys), (end, 0)))
+    (batch, heads, _, _), packed = q.shape, math.gcd(constants["GROUP"], 8)
+    d_q, d_k, d_v, delta = torch.empty_like(out), k.new_empty(k.shape), v.new_empty(v.shape), torch.empty_like(lse)
+    q, d_out = (x.transpose(1, 2).contiguous() for x in (q, d_out))
+    shared = q, k.contiguous(), v.contiguous(), start, end, key_mask, bias, d_out, lse, delta
+    by_query, by_key = backward_tiles(q)
+    launch(
+        attention_dq_kernel, (triton.cdiv(queries, by_query.rows // packed), heads // packed, batch),
+        *shared, bias_strides, queries, keys, scale, out, d_q, **constants,
+        PACKED=packed, BLOCK_M=by_query.rows, BLOCK_N=by_query.keys, num_warps=by_query.warps, num_stages=by_query.stages,
+    )  # fmt: skip
+    launch(
+        attention_dkv_kernel, (triton.cdiv(keys, by_key.keys), k.shape[1], batch),
+        *shared, bias_strides, queries, keys, scale, *_queries_of_key_tiles(start, end, keys, by_key.keys), d_k, d_v,
+        **constants, BLOCK_M=by_key.rows, BLOCK_N=by_key.keys, num_warps=by_key.warps, num_stages=by_key.stages,
+    )  # fmt: skip
+    sink_weights = (sinks.float()[:, None] * math.log2(math.e) - lse).exp2()
+    return d_q, d_k, d_v, -(sink_weights * delta).sum((0, 2)).to(sinks.dtype)

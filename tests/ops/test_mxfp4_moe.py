@@ -173,3 +173,34 @@ def test_bad_arguments_are_named():
         op(*args[:7], args[7][..., :4], *args[8:])
     with pytest.raises(TypeError, match="indices int32 or int64"):
         op(args[0], args[2], *args[2:])
+
+
+def test_gradients_skip_routes_out_of_range(device):
+    args = inputs(device, 9, torch.float32, inner=32)
+    args[1][::2, 1] = 5
+    d_out = torch.randn_like(args[0])
+    for ours, wide in zip(gradients(op, args, d_out), gradients(op, widened(*args), *widened(d_out)), strict=True):
+        assert error(ours, wide) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [300, 9000])
+def test_gradients_at_real_width(tokens):
+    args = inputs("cuda", tokens, hidden=2880, inner=2880, experts=32, top_k=4)
+    d_out, wide = torch.randn_like(args[0]), [a.float() if i in FLOATS else a for i, a in enumerate(args)]
+    found = gradients(op, args, d_out), gradients(stock, args, d_out), gradients(stock, wide, d_out.float())
+    for results in zip(*found, strict=True):
+        assert_accurate(*results)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_product_on_its_own(device, transposed):
+    _, _, _, blocks, scales, *_ = inputs(device, 1)
+    dense = mxfp4.dequantize(blocks, scales, torch.float32)
+    dense = dense.mT if transposed else dense
+    x, indices = torch.randn(7, dense.shape[1], device=device), torch.tensor([[0, 4, 4, 9, 1, 0, 2]], device=device).T
+    expected = (x[:, None] @ dense[indices[:, 0] % 5])[:, 0] * (indices < 5)
+    args = x.requires_grad_(), indices, blocks, scales, transposed
+    assert error(torch.ops.gptoss._mxfp4_linear(*args), expected) < 1e-5
+    assert set(torch.library.opcheck(torch.ops.gptoss._mxfp4_linear, args).values()) == {"SUCCESS"}
+    assert torch.autograd.gradcheck(torch.ops.gptoss._mxfp4_linear, widened(*args), fast_mode=True)
