@@ -28,6 +28,7 @@ from .log import Compilation, Log, NotFusedError, first_line, logger, refuse_mis
 from .options import Options
 from .passes.experts import DENSE
 from .passes.fusion import Outcome, Pass
+from .passes.graph import read_sizes_from_tensors
 from .passes.pattern import fresh_copy
 
 Lowering = Callable[[GraphModule, list[Any], Log], Callable[..., Any]]
@@ -40,8 +41,6 @@ DYNAMO_SETTINGS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # Router logits are collected by such a side effect.
     "recompile_limit": MOST_GRAPHS,
 }
-# torch 2.11 writes invalid C++ when it vectorises the mask's reduction, and little else is left for it on a CPU.
-INDUCTOR_SETTINGS = {"cpp.simdlen": 1}
 INDUCTOR_DEVICES = ("cpu", "cuda", "xpu")
 INDUCTOR_FAILURES = (
     inductor_errors.InductorError,
@@ -65,10 +64,24 @@ def inductor(module: GraphModule, inputs: list[Any], log: Log) -> Callable[..., 
         return module.forward
     try:
         with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + _source_digest()):
-            return torch._dynamo.lookup_backend("inductor")(module, inputs, config_patches=INDUCTOR_SETTINGS)
+            return torch._dynamo.lookup_backend("inductor")(module, inputs)
     except INDUCTOR_FAILURES as error:
         log.warn_once(f"Inductor failed, so the rewritten graph runs without it, more slowly: {first_line(error)}")
         return module.forward
+
+
+class _Bound(Exception):
+    """Carries a graph and its arguments out of Dynamo."""
+
+
+def hand_back(module: GraphModule, *_: Any) -> Callable[..., Any]:
+    """The lowering for `Compiled.bind`."""
+    read_sizes_from_tensors(module)
+
+    def stop(*arguments: Any) -> None:
+        raise _Bound(module, list(arguments))
+
+    return stop
 
 
 class Backend:
@@ -146,3 +159,11 @@ class Compiled:
                 raise
             except torch._dynamo.exc.Unsupported as failure:
                 raise NotFusedError(f"the model does not trace as one graph: {first_line(failure)}") from failure
+
+    def bind(self, *arguments: Any) -> tuple[GraphModule, list[Any]]:
+        """The rewritten graph for these arguments, and what Dynamo would pass it. Nothing is computed."""
+        try:
+            self(*arguments)
+        except _Bound as bound:
+            return bound.args  # type: ignore[return-value]
+        raise NotFusedError("Dynamo traced no graph: it is turned off, or has reached its limit of recompiles")

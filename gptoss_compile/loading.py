@@ -2,9 +2,9 @@
 
 import copy
 import os
+from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, GptOssConfig, GptOssForCausalLM
@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from . import weights
 from .log import first_line
 from .ops import mxfp4
-from .ops.packed import Packed
+from .ops.packed import Packed, empty_like
 from .passes.experts import WEIGHTS
 
 METHOD = "gptoss_compile"  # A name of our own: stock's "mxfp4" entry stays as it is.
@@ -39,11 +39,9 @@ class _Loader(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         for experts in weights.experts_of(model):
             for name in WEIGHTS:
-                count, k, n = experts._parameters.pop(name).shape
-                rows = (count, n, k // mxfp4.BLOCK)
-                for part, shape in zip(PARTS, ((*rows, mxfp4.BLOCK // 2), rows), strict=True):
-                    empty = torch.empty(shape, dtype=torch.uint8, device="meta")
-                    experts.register_parameter(f"{name}_{part}", nn.Parameter(empty, requires_grad=False))
+                empty = empty_like(experts._parameters.pop(name))
+                for part in PARTS:
+                    experts.register_parameter(f"{name}_{part}", nn.Parameter(getattr(empty, part), requires_grad=False))
             experts._is_hf_initialized = True  # Stock's initialisation would look for the dense weights.
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
@@ -70,9 +68,18 @@ def forget_quantizer(model: Any) -> None:
     vars(model.config).pop("quantization_config", None)
 
 
-def _is_mxfp4(config: Any) -> bool:
+def is_mxfp4(config: Any) -> bool:
     settings = getattr(config, "quantization_config", None) or {}
     return dict(settings).get("quant_method") == "mxfp4"
+
+
+def read_config(source: str | os.PathLike[str], **arguments: Any) -> GptOssConfig:
+    if (path := Path(source)).is_absolute() and not path.exists():  # transformers would take it for a Hub name.
+        raise FileNotFoundError(f"there is no folder {source}")
+    config = AutoConfig.from_pretrained(source, **arguments)
+    if not isinstance(config, GptOssConfig):
+        raise TypeError(f"{source} is not a gpt-oss checkpoint: its model type is {config.model_type!r}")
+    return config
 
 
 def load(source: str | os.PathLike[str], **arguments: Any) -> tuple[Any, dict[str, Any]]:
@@ -81,11 +88,9 @@ def load(source: str | os.PathLike[str], **arguments: Any) -> tuple[Any, dict[st
         raise ValueError('from_pretrained takes no quantization_config: for dense experts, pass experts="dense"')
     config = copy.deepcopy(arguments.pop("config", None))
     if config is None:
-        config = AutoConfig.from_pretrained(source, **{k: v for k, v in arguments.items() if "dtype" not in k})
+        config = read_config(source, **{k: v for k, v in arguments.items() if "dtype" not in k})
         arguments = {k: v for k, v in arguments.items() if "dtype" in k or not hasattr(config, k)}
-    if not isinstance(config, GptOssConfig):
-        raise TypeError(f"{source} is not a gpt-oss checkpoint: its model type is {config.model_type!r}")
-    if packed := _is_mxfp4(config):
+    if packed := is_mxfp4(config):
         config.quantization_config = {"quant_method": METHOD}
     try:
         model, info = GptOssForCausalLM.from_pretrained(source, config=config, output_loading_info=True, **arguments)

@@ -3,18 +3,18 @@
 import html
 import itertools
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import GraphModule
 
 from . import adapters, weights
-from .compiler import Backend, Compiled
+from .compiler import Backend, Compiled, hand_back
 from .forward import as_stock
 from .log import Compilation, Log
 from .ops.target import implementation
-from .options import Options
 from .passes import DISABLED, FORWARD_PASSES, PASSES
 from .passes.fusion import Outcome
 from .passes.graph import plain_path
@@ -84,29 +84,21 @@ def _spans(numbers: list[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
-class _Traced(Exception):
-    pass
+def _call(backbone: nn.Module, inputs: dict[str, Any]) -> Any:
+    return backbone(**inputs)
 
 
-def _call(backbone: nn.Module, tokens: torch.Tensor) -> Any:
-    return backbone(input_ids=tokens, use_cache=False)
-
-
-def _stop(*_: Any) -> None:
-    raise _Traced
-
-
-def _dry_run(backbone: Any, state: State) -> list[Compilation]:
-    """Rewrite the graph of a short input, and stop before it computes anything."""
+def dry_run(backbone: Any, state: State, inputs: dict[str, Any]) -> tuple[list[Compilation], GraphModule]:
+    """Rewrite the graph of a forward, and stop before it computes anything."""
     adapters.make_traceable(backbone)
-    log, options = Log(), Options(**vars(state.options) | {"strict": False})
-    compiled = Compiled(_call, Backend("forward", backbone, options, log, FORWARD_PASSES, lambda *_: _stop), False, False)
-    try:
-        with torch.no_grad(), as_stock():
-            compiled(backbone, torch.zeros(2, 3, dtype=torch.int64, device=backbone.device))
-    except _Traced:
-        pass
-    return log.compilations
+    log, options = Log(), replace(state.options, strict=False)
+    backend = Backend("forward", backbone, options, log, FORWARD_PASSES, hand_back)
+    if not inputs:
+        tokens = torch.zeros(2, 3, dtype=torch.int64, device=backbone.device)
+        inputs = {"inputs_embeds": backbone.embed_tokens(tokens).detach(), "use_cache": False}
+    with torch.no_grad(), as_stock():
+        graph, _ = Compiled(_call, backend, whole=False, dynamic=False).bind(backbone, inputs)
+    return log.compilations, graph
 
 
 def _sites(backbone: nn.Module, state: State, graphs: list[Compilation]) -> list[Outcome]:
@@ -132,7 +124,7 @@ def report(model: nn.Module) -> Report:
     state = required_state(backbone)
     log = state.log
     return Report(
-        sites=_sites(backbone, state, list(log.ran) if log.calls else _dry_run(backbone, state)),
+        sites=_sites(backbone, state, list(log.ran) if log.calls else dry_run(backbone, state, {})[0]),
         kernels=implementation(backbone.device, backbone.dtype),
         bytes_saved=sum(w.nbytes - w.blocks.nbytes - w.scales.nbytes for w in weights.packed_weights(backbone)),
         compiles=[Compile(graph.kind, graph.cause, graph.seconds) for graph in log.compilations],

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from .ops.packed import Packed
+from .ops.packed import Packed, empty_like
 from .passes.experts import WEIGHTS
 
 
@@ -37,6 +37,11 @@ def converted(backbone: nn.Module, convert: Callable[[Tensor], Packed | None]) -
             return None
         results[key] = packed
     return results
+
+
+def placeholders(backbone: nn.Module) -> dict[str, Packed]:
+    """Packed weights of the right shapes, for a model on the meta device."""
+    return {key: empty_like(getattr(experts, name)) for key, experts, name in _slots(backbone)}
 
 
 def install(backbone: nn.Module, packed: dict[str, Packed]) -> set[str]:

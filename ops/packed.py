@@ -86,3 +86,9 @@ def pack(dense: Tensor) -> Packed | None:
         parts.append(part)
     blocks, scales = (torch.stack(part) for part in zip(*parts, strict=True))
     return Packed(blocks, mxfp4.kernel_layout(scales), dense.dtype)
+
+
+def empty_like(dense: Tensor) -> Packed:
+    experts, k, n = dense.shape
+    scales = dense.new_empty((experts, n, k // mxfp4.BLOCK), dtype=torch.uint8)
+    return Packed(scales.new_empty(*scales.shape, mxfp4.BLOCK // 2), scales, dense.dtype)

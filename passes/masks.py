@@ -19,7 +19,9 @@ def reduce_mask(visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     key = visible.new_ones(keys, dtype=torch.int64).cumsum(0)
     start = torch.where(visible, key - 1, keys).amin(-1)
     end = torch.where(visible, key, 0).amax(-1)
-    key_mask = visible.any(1)
+    # If any query sees a key, the first whose range reaches it does. torch 2.11 cannot compile `any(1)` for a CPU.
+    witness = torch.searchsorted(end.cummax(1).values, key.repeat(end.size(0), 1)).clamp(max=end.size(1) - 1)
+    key_mask = visible.gather(1, witness[:, None])[:, 0]
     before = torch.nn.functional.pad(key_mask.cumsum(-1), (1, 0))
     described = (before.gather(1, end) - before.gather(1, start)).clamp(min=0)
     torch._assert_async((described == visible.sum(-1)).all(), "gptoss_compile: the mask is not made of key ranges")

@@ -1,23 +1,14 @@
-"""The accuracy rule: against a wider run, our error is at most 1.25 times stock's. In fp32 we agree to 1e-4."""
+"""Assertions for the accuracy rule."""
 
 import torch
 
-MARGIN = 1.25
-FLOAT_TOLERANCE = 1e-4
+from gptoss_compile.accuracy import FLOAT_TOLERANCE, MARGIN
 
 
 def error(value, exact):
     value, exact = value.detach().cpu().double(), exact.detach().cpu().double()
     assert value.shape == exact.shape
     return ((value - exact).norm() / exact.norm().clamp(min=1e-30)).item()
-
-
-def median_error(value, exact):
-    """Over tokens. A near tie in the router flips an expert now and then, in stock as in ours."""
-    value, exact = value.detach().cpu().double(), exact.detach().cpu().double()
-    assert value.shape == exact.shape
-    assert value.isfinite().all()
-    return ((value - exact).norm(dim=-1) / exact.norm(dim=-1)).median().item()
 
 
 def assert_accurate(ours, stock, exact, measure=error, margin=MARGIN):

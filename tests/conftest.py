@@ -9,9 +9,11 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Spares each process half a minute of probing the C++ compiler.
 
 import interpreter
 
+from gptoss_compile import compiler
 from gptoss_compile.ops import target
 
 
@@ -24,6 +26,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def lowering(request, monkeypatch):
+    if not request.node.get_closest_marker("inductor"):
+        monkeypatch.setattr(compiler, "inductor", lambda module, inputs, log: module.forward)
 
 
 @pytest.fixture
@@ -43,3 +51,9 @@ def kernel_device(monkeypatch):
 def device(request):
     """A device for each implementation of an op."""
     return request.getfixturevalue("kernel_device") if request.param == "kernels" else "cpu"
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield

@@ -4,7 +4,6 @@ It runs without Inductor: after the passes nearly all of it is our own kernels, 
 every size can be left open, and Dynamo's guards are checked once for each `generate` and not once for each token.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +13,12 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from .. import adapters
-from ..compiler import Backend, Compiled, mark_dynamic
+from ..compiler import Backend, Compiled, hand_back, mark_dynamic
 from ..forward import as_stock
 from ..log import logger
 from ..ops.packed import Packed
 from ..ops.target import has_kernels
 from ..passes import STEP_PASSES
-from ..passes.graph import read_sizes_from_tensors
 from ..passes.stock import CACHE_ARGUMENT
 from ..state import State
 from .pools import FULL, LAYER_KINDS, SLIDING
@@ -131,22 +129,9 @@ class Step:
         return self.graph.forward(*arguments)[0]
 
 
-class _Bound(Exception):
-    """Carries a graph and its arguments out of Dynamo, before anything is computed."""
-
-
-def _hand_back(graph: GraphModule, *_: Any) -> Callable[..., Any]:
-    read_sizes_from_tensors(graph)
-
-    def stop(*arguments: Any) -> None:
-        raise _Bound(graph, list(arguments))
-
-    return stop
-
-
 class Tracer:
     def __init__(self, model: Any, state: State) -> None:
-        backend = Backend("generation step", model, state.options, state.log, STEP_PASSES, _hand_back)
+        backend = Backend("generation step", model, state.options, state.log, STEP_PASSES, hand_back)
         self.log, self.compiled = state.log, Compiled(_logits, backend, whole=True, dynamic=False)
         logger.warning("gptoss_compile: compiling the generation step, which happens once")
 
@@ -155,12 +140,7 @@ class Tracer:
         adapters.make_traceable(model.model)
         with torch.inference_mode(False), torch.no_grad(), as_stock():
             example = _example(model)
-            try:
-                self.compiled(model, example)
-            except _Bound as bound:
-                graph, arguments = bound.args
-            else:
-                raise NeedsStockLoop("Dynamo is turned off")
+            graph, arguments = self.compiled.bind(model, example)
         outcomes = next(reversed(self.log.ran)).outcomes
         if unfused := [o for o in outcomes if o.pass_name == "attention" and o.status != "fused"]:
             self.log.ran.popitem()

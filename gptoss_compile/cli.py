@@ -1,0 +1,132 @@
+"""The `gptoss-compile` command."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, GptOssForCausalLM, TextStreamer
+
+from . import from_pretrained, loading, optimize, report, restore, verify, weights
+from .accuracy import median_error
+from .log import first_line
+
+SMALL_MODEL = str(Path(__file__).parent / "small_model")
+PROMPT = "A class definition is"
+# For `verify`, which needs enough tokens for a steady median.
+TEXT = (
+    "A function definition is an executable statement. Its execution binds the function name in the current local "
+    "namespace to a function object. This object contains a reference to the current global namespace, which is used "
+    "when the function is called. The definition does not execute the function body: that runs only on a call.\n"
+) * 2
+
+
+def _load(options: argparse.Namespace) -> tuple[Any, Any]:
+    device = options.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    model = from_pretrained(options.model, device_map=device, dump_dir=options.dump_dir)
+    return model, AutoTokenizer.from_pretrained(options.model)
+
+
+def _encode(tokenizer: Any, prompt: str, raw: bool, device: torch.device) -> Any:
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    if raw or not tokenizer.chat_template:
+        return tokenizer(prompt, return_tensors="pt").to(device)
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
+
+
+def _generate(options: argparse.Namespace) -> int:
+    model, tokenizer = _load(options)
+    inputs, streamer = _encode(tokenizer, options.prompt, options.raw, model.device), TextStreamer(tokenizer, True)
+    model.generate(**inputs, max_new_tokens=options.tokens, streamer=streamer)
+    return 0
+
+
+def _explain(options: argparse.Namespace) -> int:
+    config = loading.read_config(options.model)
+    with torch.device("meta"):
+        model = GptOssForCausalLM(config).to(torch.bfloat16).eval()
+    if loading.is_mxfp4(config):
+        weights.install(model.model, weights.placeholders(model.model))
+    found = report(optimize(model, dump_dir=options.dump_dir))
+    print(json.dumps(found.as_dict(), indent=1) if options.json else found)
+    return 0
+
+
+def _verify(options: argparse.Namespace) -> int:
+    model, tokenizer = _load(options)
+    result = verify(model, _encode(tokenizer, options.prompt, True, model.device))
+    print(result)
+    return int(not result)
+
+
+def _timed(model: Any, inputs: Any, tokens: int) -> tuple[torch.Tensor, float]:
+    settings = {"do_sample": False, "max_new_tokens": tokens, "min_new_tokens": tokens}
+    model.generate(**inputs, **settings)
+    started = time.perf_counter()
+    sequence = model.generate(**inputs, **settings).cpu()
+    return sequence, tokens / (time.perf_counter() - started)
+
+
+def _bench(options: argparse.Namespace) -> int:
+    """One model takes each form in turn, so that the larger ones need memory for just one."""
+    model, tokenizer = _load(options)
+    inputs = _encode(tokenizer, options.prompt, True, model.device)
+    sequence, speed = _timed(model, inputs, options.tokens)
+    found, text = report(model), sequence.to(model.device)
+    with torch.no_grad():
+        ours, checked = model(text, use_cache=False).logits, verify(model, text)
+        stock_sequence, stock_speed = _timed(restore(model), inputs, options.tokens)
+        difference = median_error(ours, model(text, use_cache=False).logits)
+    for title, tokens in (("Stock", stock_sequence), ("Optimized", sequence)):
+        print(f"\n{title}:\n{tokenizer.decode(tokens[0])}")
+    print(f"\n{found}\n\nThe logits differ from stock's by {difference:.2%} (median over tokens). {checked}.")
+    print(f"Speed on {model.device}: stock {stock_speed:,.0f} tok/s, optimized {speed:,.0f} tok/s")
+    return int(not checked)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gptoss-compile", description="Run and inspect gpt-oss on fused ops.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(name: str, run: Any, purpose: str, prompt: str | None = None, tokens: int = 0) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose)
+        sub.set_defaults(run=run)
+        sub.add_argument("model", nargs="?", default=SMALL_MODEL, help="a Hub name or a folder (default: the small model)")
+        sub.add_argument("--dump-dir", help="a folder for the graphs before and after each pass")
+        if prompt:
+            sub.add_argument("--prompt", default=prompt, help="the text to start from")
+            sub.add_argument("--device", help="default: the accelerator, if there is one")
+        if tokens:
+            sub.add_argument("--tokens", type=_positive, default=tokens, help="the most to generate (default: %(default)s)")
+        return sub
+
+    generate = command("generate", _generate, "stream an answer", PROMPT, 256)
+    generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    explain = command("explain", _explain, "say what would be fused, from the config alone")
+    explain.add_argument("--json", action="store_true", help="print plain data")
+    command("verify", _verify, "check each op against stock on the model's own weights", TEXT)
+    command("bench", _bench, "compare stock and optimized: text, error and speed", PROMPT, 100)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return options.run(options)
+    except (OSError, ValueError, TypeError, RuntimeError, ImportError, IndexError) as error:
+        print(f"gptoss-compile: {first_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

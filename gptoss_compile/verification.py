@@ -1,0 +1,140 @@
+"""`verify`: each fused op against stock and against fp32, on the model's own weights, one layer at a time."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from .accuracy import allowed_error, median_error
+from .compiler import Backend, Compiled
+from .forward import as_stock
+from .log import Log
+from .options import Options
+from .passes import FORWARD_PASSES
+from .state import parts_of, required_state
+
+OPS = {"attention": "sink_attention", "norm": "add_rms_norm", "experts": "mxfp4_moe"}
+Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # A module's arguments and its result.
+
+
+@dataclass(frozen=True)
+class Check:
+    module: str
+    pass_name: str
+    op: str
+    error: float
+    allowed: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.allowed
+
+    def __str__(self) -> str:
+        what = f"{self.op} from the {self.pass_name} pass" if self.op else "the whole forward"
+        return f"{self.module}: {what} has the error {self.error:.2e}, where {self.allowed:.2e} is allowed"
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if every check passed."""
+
+    checks: list[Check]
+
+    @property
+    def first_failure(self) -> Check | None:
+        return next((check for check in self.checks if not check.ok), None)
+
+    def __bool__(self) -> bool:
+        return self.first_failure is None
+
+    def __repr__(self) -> str:
+        if self.first_failure:
+            return f"Failed at {self.first_failure}"
+        closest = max(self.checks, key=lambda check: check.error / max(check.allowed, 1e-30))
+        return f"All {len(self.checks)} checks meet the accuracy rule. The closest is {closest}"
+
+
+def _widened(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, value)
+
+
+def _in_fp32(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Only this module's weights are widened, and only for the call."""
+    weights = {name: weight.detach().float() for name, weight in module.named_parameters()}
+    return torch.func.functional_call(module, weights, _widened(args), _widened(kwargs))
+
+
+def _first(result: Any) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _call(module: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], add: bool) -> Tensor:
+    return _first(module(args[1] + args[0]) if add else module(*args, **kwargs))
+
+
+def _stock_calls(backbone: Any, inputs: dict[str, Any]) -> dict[nn.Module, Call]:
+    calls: dict[nn.Module, Call] = {}
+    watched = [(layer, layer.self_attn, layer.mlp.experts) for layer in backbone.layers]
+    with contextlib.ExitStack() as hooks, as_stock():
+        for module in (backbone, *itertools.chain(*watched)):
+            hooks.enter_context(module.register_forward_hook(lambda m, *call: calls.update({m: call}), with_kwargs=True))
+        backbone(**inputs)
+    return calls
+
+
+def _op_checks(backbone: Any, calls: dict[nn.Module, Call], real: Tensor, options: Options) -> Iterator[Check]:
+    log = Log()
+    backend = Backend("check", backbone, Options(disable=options.disable), log, FORWARD_PASSES, lambda g, *_: g.forward)
+    fused = Compiled(_call, backend, whole=False, dynamic=False)
+    for number, layer in enumerate(backbone.layers):
+        summands = _first(calls[layer.self_attn][2]), calls[layer][0][0]
+        for name, path, args, kwargs in (
+            ("attention", "self_attn", *calls[layer.self_attn][:2]),
+            ("norm", "post_attention_layernorm", summands, {}),
+            ("experts", "mlp.experts", *calls[layer.mlp.experts][:2]),
+        ):
+            module = layer.get_submodule(path)
+            with log.call():
+                ours = fused(module, args, kwargs, name == "norm")
+            if any(outcome.status == "fused" for graph in log.ran for outcome in graph.outcomes):
+                exact = _call(lambda *a, module=module, **k: _in_fp32(module, *a, **k), _widened(args), kwargs, name == "norm")
+                results = ours, _call(module, args, kwargs, name == "norm"), exact
+                yield _check(f"layers.{number}.{path}", name, *(x.flatten(0, -2)[real] for x in results))
+
+
+def _check(module: str, pass_name: str, ours: Tensor, stock: Tensor, exact: Tensor) -> Check:
+    allowed = allowed_error(median_error(stock, exact), stock.dtype)
+    return Check(module, pass_name, OPS.get(pass_name, ""), median_error(ours, exact), allowed)
+
+
+def verify(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Verification:
+    """Check an optimized model on token ids [B, L], or on a tokenizer's output. A hundred tokens or more are best.
+
+    Each op gets the inputs that it has in a stock run, so the first check that fails names the cause.
+    """
+    _, backbone = parts_of(model)
+    options = required_state(backbone).options
+    given = {"input_ids": inputs} if isinstance(inputs, Tensor) else dict(inputs)
+    arguments = {name: given[name].to(backbone.device) for name in ("input_ids", "attention_mask", "position_ids") if name in given}
+    if "input_ids" not in arguments or arguments["input_ids"].dim() != 2 or not arguments["input_ids"].numel():
+        raise ValueError("verify needs input_ids of the shape [batch, length], with at least one token")
+    real = arguments.get("attention_mask", torch.ones_like(arguments["input_ids"])).flatten() != 0
+    arguments |= {"use_cache": False, "return_dict": True}
+    modes = {module: module.training for module in backbone.modules()}
+    try:
+        with torch.no_grad():
+            calls = _stock_calls(backbone.eval(), arguments)
+            checks = list(_op_checks(backbone, calls, real, options))
+            exact = calls[backbone.layers[0]][0][0]
+            for layer in backbone.layers:
+                exact = _in_fp32(layer, exact, **calls[layer][1])
+            results = backbone(**arguments)[0], calls[backbone][2][0], _in_fp32(backbone.norm, exact)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    return Verification([*checks, _check("model", "", *(x.flatten(0, -2)[real] for x in results))])

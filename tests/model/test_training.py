@@ -1,0 +1,115 @@
+import copy
+import warnings
+
+import peft
+import pytest
+import torch
+from accuracy import assert_accurate
+from helpers import OPS, assert_same, assert_same_logits, compiles, counting_ops, padded, pair, stock_model, tokens
+
+from gptoss_compile import compiler, optimize, report
+
+EXPERT_WEIGHTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+BACKWARD_OPS = ("_sink_attention_backward", "_mxfp4_moe_backward")
+
+
+@pytest.fixture(autouse=True)
+def through_autograd(request, lowering, monkeypatch):
+    """Checkpointing takes effect where the graph is split into forward and backward."""
+    if not request.node.get_closest_marker("inductor"):
+        monkeypatch.setattr(compiler, "inductor", lambda *a: torch._dynamo.lookup_backend("aot_eager")(*a[:2]))
+
+
+def with_lora(model, **targets):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **targets))
+
+
+def gradients(model, inputs, **settings):
+    model.train().zero_grad()
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    outputs = model(**inputs, labels=labels, use_cache=False, **settings)
+    outputs.loss.backward()
+    return {"loss": outputs.loss} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same_gradients(model, stock, inputs, ran=(*OPS, *BACKWARD_OPS), **settings):
+    with counting_ops() as counts:
+        ours = gradients(model, inputs, **settings)
+    theirs = gradients(stock, inputs, **settings)
+    assert theirs.keys() - ours.keys() <= {name for name in theirs if name.endswith(tuple(EXPERT_WEIGHTS))}
+    assert_same(ours, {name: theirs[name] for name in ours})
+    assert all(counts[name] for name in ran) and not counts["_dequantize"] and not report(model).misses
+
+
+@pytest.mark.parametrize("router_logits", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_gradients(checkpointing, router_logits):
+    models = pair()
+    for model in models if checkpointing else ():
+        model.gradient_checkpointing_enable()
+    with pytest.warns(UserWarning, match="packed experts are frozen") as caught:
+        for length in range(9, 21 if checkpointing else 11):
+            assert_same_gradients(*models, padded(length, 5), output_router_logits=router_logits)
+    assert sum("frozen" in str(warning.message) for warning in caught) == 1 and compiles(models[0]) == 1
+
+
+@pytest.mark.inductor
+def test_bf16_lora_gradients_meet_the_accuracy_rule():
+    stock = with_lora(stock_model(torch.bfloat16, num_experts_per_tok=6), target_modules=["q_proj", "v_proj"])
+    stock.gradient_checkpointing_enable()
+    model, inputs = optimize(copy.deepcopy(stock), loss_only=True, strict=True), padded(60, 45, 50)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "gptoss_compile")
+        found = [gradients(m, inputs, output_router_logits=True) for m in (model, stock, copy.deepcopy(stock).float())]
+    ours, theirs, exact = (torch.cat([g.flatten() for name, g in each.items() if name != "loss"]) for each in found)
+    assert_accurate(ours.bfloat16(), theirs.bfloat16(), exact)
+
+
+def test_full_fine_tuning_with_dense_experts():
+    model, stock = pair(torch.bfloat16, {"experts": "dense"}, num_experts_per_tok=6)
+    inputs, name = padded(40, 25), "model.layers.0.mlp.experts.gate_up_proj"
+    assert_accurate(*(gradients(m, inputs)[name] for m in (model, stock, copy.deepcopy(stock).float())))
+
+
+def test_loss_only():
+    model, stock = pair(options={"loss_only": True})
+    inputs = padded(12, 7)
+    assert_same_gradients(model, stock, inputs, ("_linear_loss", "_linear_loss_backward", *OPS), num_items_in_batch=torch.tensor(9))
+    assert_same_gradients(model, stock, inputs, ("_linear_loss",))
+    assert model(**inputs, labels=inputs["input_ids"], use_cache=False).logits is None
+    assert_same_logits(model.eval(), stock.eval(), **inputs, labels=inputs["input_ids"])
+
+
+@pytest.mark.parametrize("peft_first", [True, False])
+def test_lora_on_attention_router_and_experts(peft_first):
+    targets = {"target_modules": ["q_proj", "o_proj"], "target_parameters": [*EXPERT_WEIGHTS, "mlp.router.weight"]}
+    base = stock_model()
+    model = copy.deepcopy(base)
+    model = optimize(with_lora(model, **targets)) if peft_first else with_lora(optimize(model), **targets)
+    stock = with_lora(copy.deepcopy(base), **targets)
+    optimizers = [torch.optim.SGD([p for p in m.parameters() if p.requires_grad], 0.1) for m in (model, stock)]
+    for m in (model, stock) if peft_first else ():
+        m.gradient_checkpointing_enable()
+    for step in range(5):
+        assert_same_gradients(model, stock, padded(9 + step, 5), ("_mxfp4_linear", "_sink_attention_backward"))
+        for optimizer in optimizers:
+            optimizer.step()
+        inputs = padded(4, 7)
+        assert torch.equal(*(m.eval().generate(**inputs, max_new_tokens=9) for m in (model, stock)))
+        assert report(model).loop.startswith("the fast loop")
+    assert compiles(model) == 2
+    with model.disable_adapter():
+        assert_same_logits(model, base, input_ids=tokens(2, 9))
+
+
+def test_adapters_save_merge_and_load_in_stock(tmp_path):
+    (model, base), ids = pair(), tokens(2, 9)
+    model = with_lora(model, target_modules=["v_proj"], target_parameters=EXPERT_WEIGHTS).eval()
+    model.save_pretrained(tmp_path)
+    expected = peft.PeftModel.from_pretrained(base, tmp_path)(ids).logits
+    assert_same(model(ids).logits, expected)
+    with pytest.raises(RuntimeError, match='experts="dense"'):
+        model.merge_adapter()
+    with torch.no_grad():
+        assert_same(optimize(model, experts="dense").merge_and_unload()(ids).logits, expected)

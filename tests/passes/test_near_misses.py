@@ -1,0 +1,123 @@
+"""Code that nearly matches must run as written, and the report must say where it differed."""
+
+import functools
+
+import pytest
+import torch
+from helpers import DEVICE, OPS, assert_same, assert_same_logits, pair, reasons, tokens
+from transformers.models.gpt_oss import modeling_gpt_oss
+
+from gptoss_compile import NotFusedError, optimize, report
+from gptoss_compile.passes import pattern
+
+ATTENTION, EXPERTS, NORM = OPS
+
+
+def both(change, **settings):
+    models = pair(num_hidden_layers=1, **settings)
+    for model in models:
+        change(model.model)
+    return models
+
+
+def llama_norm(norm, x):
+    wide = x.to(torch.float32)
+    return norm.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.variance_epsilon)).to(x.dtype)
+
+
+def norm_over_tokens(norm, x):
+    wide = x.to(torch.float32)
+    return (norm.weight * (wide * torch.rsqrt(wide.pow(2).mean(-2, keepdim=True) + norm.variance_epsilon))).to(x.dtype)
+
+
+@pytest.mark.parametrize(("forward", "reason"), [(llama_norm, "mul at test_near_misses.py"), (norm_over_tokens, "has -2")])
+def test_other_norms(forward, reason):
+    def change(backbone):
+        for norm in (backbone.norm, backbone.layers[0].post_attention_layernorm):
+            norm.forward = functools.partial(forward, norm)
+
+    model, stock = both(change)
+    assert_same_logits(model, stock, (ATTENTION, EXPERTS), input_ids=tokens(2, 9))
+    assert any(reason in found for found in reasons(model, "norm"))
+
+
+def halves_gate(experts, gate_up):
+    gate, up = gate_up[..., :64], gate_up[..., 64:]
+    gate, up = gate.clamp(min=None, max=experts.limit), up.clamp(min=-experts.limit, max=experts.limit)
+    return (up + 1) * (gate * torch.sigmoid(gate * experts.alpha))
+
+
+def lopsided_gate(experts, gate_up):
+    gate, up = gate_up[..., ::2], gate_up[..., 1::2]
+    gate, up = gate.clamp(min=None, max=experts.limit), up.clamp(min=-1.0, max=experts.limit)
+    return (up + 1) * (gate * torch.sigmoid(gate * experts.alpha))
+
+
+@pytest.mark.parametrize("gate", [halves_gate, lopsided_gate])
+def test_other_activations(gate):
+    def change(backbone):
+        experts = backbone.layers[0].mlp.experts
+        experts._apply_gate = functools.partial(gate, experts)
+
+    model, stock = both(change)
+    assert_same_logits(model, stock, (ATTENTION, NORM), input_ids=tokens(2, 9))
+    assert "test_near_misses.py" in reasons(model, "experts").pop()
+
+
+def test_numbers_are_read_from_the_graph():
+    def change(backbone, limit):
+        layer = backbone.layers[0]
+        layer.mlp.experts.limit, layer.mlp.experts.alpha = limit, 1.1
+        layer.self_attn.scaling, backbone.norm.variance_epsilon = 0.7, 0.5
+
+    pairs = [both(functools.partial(change, limit=limit)) for limit in (7.0, 2.0)]
+    for model, stock in pairs:
+        assert_same_logits(model, stock, input_ids=tokens(2, 9))
+
+
+def test_attention_weights_stay_right():
+    model, stock = pair()
+    inputs = {"input_ids": tokens(2, 12), "output_attentions": True}
+    assert_same(model(**inputs).attentions, stock(**inputs).attentions)
+    assert "attention weights are wanted" in reasons(model, "attention").pop()
+
+
+def test_dropout_in_training():
+    model, stock = pair(num_hidden_layers=1, attention_dropout=0.5)
+    assert_same_logits(model, stock, input_ids=tokens(2, 9))
+    model.train()(tokens(2, 9))
+    assert reasons(model, "attention") == {"attention dropout is on"}
+    with pytest.raises(NotFusedError, match=r"attention pass did not fuse layers\.0\.self_attn: attention dropout"):
+        optimize(model, strict=True)(tokens(2, 9))
+
+
+def test_a_callers_own_mask_may_be_anything():
+    mask = torch.randn(2, 1, 11, 11, device=DEVICE).masked_fill(torch.rand(11, 11, device=DEVICE) < 0.4, -1e30)
+    assert_same_logits(*pair(), input_ids=tokens(2, 11), attention_mask=mask)
+
+
+@pytest.fixture
+def retraced():
+    pattern.traced.cache_clear()
+    yield
+    pattern.traced.cache_clear()
+
+
+def test_a_transformers_with_other_maths(monkeypatch, retraced):
+    stock_attention = modeling_gpt_oss.eager_attention_forward
+
+    def sharper(module, query, *args, **kwargs):
+        return stock_attention(module, query * 2, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_gpt_oss, "eager_attention_forward", sharper)
+    with pytest.warns(UserWarning, match="attention pass is off, because the installed transformers computes"):
+        assert_same_logits(*pair(), (EXPERTS, NORM), input_ids=tokens(2, 9))
+
+
+def test_a_transformers_that_lacks_what_we_trace(monkeypatch, retraced):
+    model, stock = pair()
+    monkeypatch.delattr(modeling_gpt_oss, "GptOssRMSNorm")
+    with pytest.warns(UserWarning, match="norm pass is off") as caught:
+        assert_same_logits(model, stock, (ATTENTION, EXPERTS), input_ids=tokens(2, 9))
+    assert sum("gptoss_compile" in str(warning.message) for warning in caught) == 1
+    assert "GptOssRMSNorm" in report(model).misses[0].reason
