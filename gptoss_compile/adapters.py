@@ -1,4 +1,4 @@
-"""peft's LoRA on expert weights (`target_parameters`), in a form that Dynamo can trace.
+"""peft's LoRA on expert and router weights (`target_parameters`), in a form that Dynamo can trace.
 
 peft registers and removes a parametrization in every forward, which changes the module's class each time. Here the
 same weight is passed to the same stock forward as an argument.
@@ -19,21 +19,28 @@ def _wrappers(module: Any) -> Iterator[Any]:
         module = module.base_layer
 
 
+def _adapted(wrapper: Any, adapter: str, weight: torch.Tensor) -> torch.Tensor:
+    if weight.dim() == 2:
+        return weight + wrapper.get_delta_weight(adapter)
+    left, right, scaling = wrapper.get_delta_factors(adapter)
+    return torch.baddbmm(weight, left, right, alpha=scaling)
+
+
 def _forward(outermost: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    experts, weights = outermost.get_base_layer(), {}
     if kwargs or any(wrapper.merged for wrapper in _wrappers(outermost)):
         return stock(*args, **kwargs)
+    weights: dict[str, torch.Tensor] = {}
     for wrapper in _wrappers(outermost):
         for adapter in [] if wrapper.disable_adapters else wrapper.active_adapters:
             if adapter in wrapper.lora_A:
-                left, right, scaling = wrapper.get_delta_factors(adapter)
-                weight = weights.get(wrapper.parameter_name, wrapper.get_param())
-                weights[wrapper.parameter_name] = torch.baddbmm(weight, left, right, alpha=scaling)
-    return torch.func.functional_call(experts, weights, args)
+                name = wrapper.parameter_name
+                weights[name] = _adapted(wrapper, adapter, weights.get(name, wrapper.get_param()))
+    return torch.func.functional_call(outermost.get_base_layer(), weights, args)
 
 
 def make_traceable(backbone: Any) -> None:
-    """peft may wrap the experts at any time, so this is called before each forward."""
+    """peft may wrap the modules at any time, so this is called before each forward."""
     for layer in backbone.layers:
-        if (experts := layer.mlp.experts) in _wrappers(experts) and not is_overridden(experts, "forward"):
-            override(experts, "forward", _forward)
+        for module in (layer.mlp.router, layer.mlp.experts):
+            if module in _wrappers(module) and not is_overridden(module, "forward"):
+                override(module, "forward", _forward)

@@ -63,6 +63,8 @@ def optimize(
     remove_overrides(outer)
     override(backbone, "forward", forward.forward)
     override(outer, "save_pretrained", saving.save_pretrained)
+    for module in weights.experts_of(backbone):
+        override(module, "_apply", weights.move)
     if isinstance(outer, GptOssForCausalLM):
         generation.install(outer)
     if loss_only:

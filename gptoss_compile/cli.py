@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GptOssForCausalLM, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
-from . import from_pretrained, loading, optimize, report, restore, verify, weights
+from . import from_pretrained, loading, optimize, report, restore, verify
 from .accuracy import median_error
 from .log import first_line
 
@@ -48,12 +48,9 @@ def _generate(options: argparse.Namespace) -> int:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    config = loading.read_config(options.model)
-    with torch.device("meta"):
-        model = GptOssForCausalLM(config).to(torch.bfloat16).eval()
-    if loading.is_mxfp4(config):
-        weights.install(model.model, weights.placeholders(model.model))
-    found = report(optimize(model, dump_dir=options.dump_dir))
+    model = loading.hollow(options.model)
+    experts = "auto" if loading.is_mxfp4(model.config) else "dense"
+    found = report(optimize(model, experts=experts, dump_dir=options.dump_dir))
     print(json.dumps(found.as_dict(), indent=1) if options.json else found)
     return 0
 

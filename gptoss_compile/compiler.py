@@ -111,7 +111,9 @@ class Backend:
         dump.finish(compilation.outcomes)
         if self.options.strict:
             refuse_misses(compilation.outcomes)
-        if outcomes and self.lower is inductor:
+        if self.lower is inductor:
+            if model is not None and not outcomes:  # A scrap between two graph breaks.
+                return module.forward
             logger.warning(f"gptoss_compile: compiling the {self.kind} ({self.cause})")
         lowered = self.lower(module, inputs, log)
         now = time.perf_counter()

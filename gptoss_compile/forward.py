@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from . import adapters, compiler, weights
 from .compiler import Backend, Compiled
@@ -17,6 +18,7 @@ from .passes.stock import CACHE_ARGUMENT
 from .state import State, state_of
 
 ARGUMENTS = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds")
+CAPTURED = ("output_attentions", "output_hidden_states", "output_router_logits")
 FROZEN = 'packed experts are frozen, so training leaves them as they are. To train them, pass experts="dense"'
 NO_GRAPH = "a call ran as stock, because Dynamo gave up on it (TORCH_LOGS=graph_breaks,recompiles says why)"
 _as_stock = contextvars.ContextVar("as_stock", default=False)
@@ -63,6 +65,8 @@ def run(backbone: Any, state: State, kind: str, owner: Any, stock: Callable[...,
     if backbone.embed_tokens._forward_hooks and arguments.get("inputs_embeds") is None:
         if (tokens := arguments.pop("input_ids", None)) is not None:
             arguments["inputs_embeds"] = backbone.embed_tokens(tokens)
+    if any(arguments.get(name) or getattr(backbone.config, name, None) for name in CAPTURED):
+        maybe_install_capturing_hooks(backbone)  # Stock does this on first use, under a lock that Dynamo cannot trace.
     adapters.make_traceable(backbone)
     if kind not in state.compiled:
         chosen = LOSS_PASSES if kind == "loss" else FORWARD_PASSES
@@ -87,15 +91,15 @@ def _outside_any_graph(backbone: Any, stock: Callable[..., Any], args: tuple[Any
 
 
 def forward(backbone: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Inside another graph this is the stock code, for that graph's backend to rewrite."""
-    if torch.compiler.is_compiling() and (torch.compiler.is_exporting() or _backend_is_ours()):
+    """Inside a larger graph of ours, or an export, this is the stock code. Other compilers' graphs break around it."""
+    if torch.compiler.is_compiling() and _joins_the_graph():
         return stock(*args, **kwargs)
     return _beside_their_graph(backbone, stock, args, kwargs)
 
 
 @torch.compiler.assume_constant_result
-def _backend_is_ours() -> bool:
-    return _as_stock.get()
+def _joins_the_graph() -> bool:
+    return _as_stock.get() or torch.compiler.is_exporting()
 
 
 _beside_their_graph = torch.compiler.disable(_outside_any_graph)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, GptOssConfig, GptOssForCausalLM
@@ -53,7 +54,21 @@ class _Loader(HfQuantizer):
                 raise ValueError(f"the checkpoint's {name} has the shape {shapes}")
 
 
+class _Offloaded:
+    """accelerate's store of a module's offloaded weights, which knows packed ones only by their parts."""
+
+    def __init__(self, stored: Any, dtype: Any) -> None:
+        self.stored, self.dtype = stored, dtype
+
+    def __getitem__(self, name: str) -> Any:
+        if name in WEIGHTS:
+            return Packed(*(self.stored[f"{name}_{part}"] for part in PARTS), self.dtype)
+        return self.stored[name]
+
+
 def _join_parts(experts: Any) -> None:
+    if getattr(hook := getattr(experts, "_hf_hook", None), "offload", False):
+        hook.weights_map = _Offloaded(hook.weights_map, experts.down_proj_bias.dtype)  # type: ignore[union-attr]
     for name in WEIGHTS:
         blocks, scales = (experts._parameters.pop(f"{name}_{part}").data for part in PARTS)
         packed = Packed(blocks, mxfp4.kernel_layout(scales), experts.down_proj_bias.dtype)
@@ -103,6 +118,29 @@ def load(source: str | os.PathLike[str], **arguments: Any) -> tuple[Any, dict[st
             _join_parts(experts)
         forget_quantizer(model)
     return model, info
+
+
+def hollow(source: str | os.PathLike[str]) -> Any:
+    """A model that can be traced but not run, from the config alone. Each weight is one element, repeated.
+
+    Dynamo cannot trace the stock masks on the meta device.
+    """
+    config = read_config(source)
+    with torch.device("meta"):
+        model = GptOssForCausalLM(config).to(torch.bfloat16).eval()
+
+    def repeated(like: torch.Tensor) -> torch.Tensor:
+        return torch.ones((), dtype=like.dtype).expand(like.shape)
+
+    for module in model.modules():
+        for name, like in [*module.named_buffers(recurse=False)]:
+            setattr(module, name, repeated(like))
+        for name, like in [*module.named_parameters(recurse=False)]:
+            value = repeated(like)
+            if name in WEIGHTS and is_mxfp4(config):
+                value = Packed(*(repeated(getattr(empty_like(like), part)) for part in PARTS), like.dtype)
+            setattr(module, name, nn.Parameter(value, requires_grad=False))
+    return model
 
 
 def is_on_hub_kernels(backbone: Any) -> bool:

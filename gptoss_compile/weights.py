@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from .ops.packed import Packed, empty_like
+from .ops.packed import Packed
 from .passes.experts import WEIGHTS
 
 
@@ -39,11 +39,6 @@ def converted(backbone: nn.Module, convert: Callable[[Tensor], Packed | None]) -
     return results
 
 
-def placeholders(backbone: nn.Module) -> dict[str, Packed]:
-    """Packed weights of the right shapes, for a model on the meta device."""
-    return {key: empty_like(getattr(experts, name)) for key, experts, name in _slots(backbone)}
-
-
 def install(backbone: nn.Module, packed: dict[str, Packed]) -> set[str]:
     """Returns the keys of the weights that this froze."""
     frozen = set()
@@ -61,6 +56,16 @@ def unpack(backbone: nn.Module, trainable: set[str]) -> None:
         if isinstance(weight := getattr(experts, name), Packed):
             trains = key in trainable and getattr(experts, f"{name}_bias").requires_grad
             setattr(experts, name, nn.Parameter(weight.dense(), requires_grad=trains))
+
+
+def move(experts: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Behind `.to()`. torch converts a tensor subclass by swapping it, which Dynamo's weak references would forbid."""
+    for name in WEIGHTS:
+        if isinstance(experts._parameters.get(name), Packed):
+            weight = getattr(experts, name)
+            fresh = Packed(weight.blocks, weight.scales, weight.dtype)
+            setattr(experts, name, nn.Parameter(fresh, requires_grad=weight.requires_grad))
+    return stock(*args, **kwargs)
 
 
 def keys(backbone: nn.Module) -> set[str]:

@@ -1,5 +1,6 @@
 """The passes for the generation step. They build on the ops that the main passes put in, and need no gradients."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -136,6 +137,11 @@ class Router(PatternPass):
     parameter = r"router\.weight$"
     anchor = "router"
     patterns = (Pattern(router_example, router_code, router_fused, lambda x, **_: x[2:]),)
+
+    def sites(self, scope: Scope) -> Iterator[tuple[str, Node]]:
+        """Under LoRA, the weight is the sum that the parameter goes into."""
+        for module, weight in super().sites(scope):
+            yield module, next((user for user in weight.users if user.target is operator.add), weight)
 
     def replacement(self, match: Match, scope: Scope) -> tuple[Callable[..., Any], dict[str, Any]]:
         if not _one_dtype(match.results[0], *(match.inputs[name] for name in ("x", "router", "bias"))):

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 IN_PLACE_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "imod", "iand", "ior", "ixor"}
+SIZES = (int, torch.SymInt, torch.Size)
 PATH = "gptoss_path"  # The key, in a placeholder's `meta`, of its parameter's path.
 WRAPPER_MODULES = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+|_checkpoint_wrapped_module)\b")
 
@@ -93,11 +94,11 @@ def _symbol(node: Node) -> Any:
 
 
 def is_size(node: Node) -> bool:
-    return node.op != "placeholder" and isinstance(value_of(node), int | torch.SymInt | torch.Size)
+    return node.target == "size" or (node.op != "placeholder" and isinstance(value_of(node), SIZES))
 
 
 def normalize(graph: Graph) -> None:
-    """Drop dropout that does nothing, and take sizes from the inputs, so that they keep no replaced tensor alive."""
+    """Drop idle dropout and unread items, and take sizes from the inputs, so that they keep no replaced tensor alive."""
     symbols = {_symbol(node): node for node in graph.find_nodes(op="placeholder") if _symbol(node) is not None}
     for node in reversed(graph.nodes):
         if _is_idle_dropout(node):
@@ -106,8 +107,8 @@ def normalize(graph: Graph) -> None:
         elif is_size(node):
             if (symbol := _symbol(node)) in symbols or (symbol is not None and symbol.is_Integer):
                 node.replace_all_uses_with(symbols[symbol] if symbol in symbols else int(symbol))
-            if not node.users and (node.target in (operator.getitem, "size")):
-                graph.erase_node(node)
+        if not node.users and node.target in (operator.getitem, "size"):
+            graph.erase_node(node)
 
 
 def read_sizes_from_tensors(module: GraphModule) -> None:

@@ -1,5 +1,7 @@
 """From stock's [B, 1, L, S] mask to the arguments of `sink_attention`, once for all the layers that share it."""
 
+import operator
+
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -19,13 +21,33 @@ def reduce_mask(visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     key = visible.new_ones(keys, dtype=torch.int64).cumsum(0)
     start = torch.where(visible, key - 1, keys).amin(-1)
     end = torch.where(visible, key, 0).amax(-1)
-    # If any query sees a key, the first whose range reaches it does. torch 2.11 cannot compile `any(1)` for a CPU.
+    # If any query sees a key, the first whose range reaches it does.
     witness = torch.searchsorted(end.cummax(1).values, key.repeat(end.size(0), 1)).clamp(max=end.size(1) - 1)
     key_mask = visible.gather(1, witness[:, None])[:, 0]
     before = torch.nn.functional.pad(key_mask.cumsum(-1), (1, 0))
     described = (before.gather(1, end) - before.gather(1, start)).clamp(min=0)
     torch._assert_async((described == visible.sum(-1)).all(), "gptoss_compile: the mask is not made of key ranges")
     return start, end, key_mask
+
+
+@torch.library.custom_op("gptoss::_lookup", mutates_args=())
+def lookup(table: Tensor, indices: list[Tensor]) -> Tensor:
+    """`table[indices]`, hidden from Inductor: torch 2.11 writes invalid C++ when it fuses that into a reduction."""
+    return table[tuple(indices)].contiguous()
+
+
+lookup.register_fake(lambda table, indices: table[tuple(indices)].contiguous())
+
+
+def _hide_lookups(node: Node, seen: set[Node]) -> None:
+    """Those by which a mask reads the padding and the packed documents. Each result is linear in the length."""
+    if node.target is operator.getitem and isinstance(node.args[1], tuple):
+        if all(isinstance(value_of(index), Tensor) for index in node.args[1]):
+            node.target, node.args = torch.ops.gptoss._lookup, (node.args[0], list(node.args[1]))
+    elif isinstance(value := value_of(node), Tensor) and value.dim() == 4:
+        for source in set(node.all_input_nodes) - seen:
+            seen.add(source)
+            _hide_lookups(source, seen)
 
 
 def _is_built_by_stock(mask: Node) -> bool:
@@ -43,6 +65,7 @@ def _describe(scope: Scope, mask: Node) -> dict[str, Node]:
     if mask.target is torch.ops.gptoss._range_mask:
         return dict(zip(("key_start", "key_end"), mask.all_input_nodes, strict=False))
     if _is_built_by_stock(mask):
+        _hide_lookups(mask, set())
         nodes = emit(mask, reduce_mask, visible=mask.args[0])
         return dict(zip(("key_start", "key_end", "key_mask"), nodes, strict=True))
     return {}

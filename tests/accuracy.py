@@ -14,7 +14,7 @@ def error(value, exact):
 def assert_accurate(ours, stock, exact, measure=error, margin=MARGIN):
     assert ours.dtype == stock.dtype
     allowed = FLOAT_TOLERANCE if ours.dtype == torch.float32 else margin * measure(stock, exact)
-    assert measure(ours, exact) <= allowed
+    assert (found := measure(ours, exact)) <= allowed, f"the error is {found:.3g}, and {allowed:.3g} is allowed"
 
 
 def widened(*values):

@@ -42,7 +42,7 @@ def padded(*lengths):
 
 @contextlib.contextmanager
 def counting_ops():
-    """How often each of our ops ran, filled in when the block ends."""
+    """How often each of our ops ran, filled in when the block ends. Compile first: tracing them counts too."""
     counts = collections.Counter()
     with torch.autograd.profiler.profile() as profile:
         yield counts
@@ -56,6 +56,7 @@ def assert_same(ours, stock):
 
 def assert_same_logits(model, stock, ran=OPS, **inputs):
     with torch.no_grad():
+        model(**inputs)
         with counting_ops() as counts:
             ours = model(**inputs).logits
         assert_same(ours, stock(**inputs).logits)

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from ..passes.stock import CACHE_ARGUMENT
 from .pools import LAYER_KINDS
 
-UNDERSTOOD = {"attention_mask", "position_ids", CACHE_ARGUMENT, "use_cache", "logits_to_keep"}
+UNDERSTOOD = {"attention_mask", "position_ids", CACHE_ARGUMENT, "use_cache", "logits_to_keep", "tokenizer"}
 # What transformers and peft hook in for training. None of it changes a value.
 IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
 STOCK_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill", "_sample")

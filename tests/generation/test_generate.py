@@ -79,6 +79,7 @@ def test_tokens_are_chosen_on_the_device_as_in_stock(both, lengths, settings):
 
 def test_ops_run_and_nothing_compiles_for_new_shapes():
     both, results = pair(), []
+    seeded(both[0], **padded(4))
     with counting_ops() as counts:
         seeded(both[0], **padded(4))
     assert all(counts[op] for op in ("_qkv_rope_store", "_sink_attention_forward", "_norm_route", "mxfp4_moe", "_linear"))
@@ -147,8 +148,10 @@ def test_a_returned_cache_serves_the_next_turn_in_either_model(both, lengths):
 )
 def test_the_rest_takes_stocks_loop_on_fused_ops(settings, reason):
     both = pair()
+    settings = {"input_ids": tokens(1, 4).repeat(1, 3), "max_new_tokens": 8, **settings}
+    assert_same_tokens(both, STOCK, **settings)
     with counting_ops() as counts:
-        assert_same_tokens(both, STOCK, input_ids=tokens(1, 4).repeat(1, 3), max_new_tokens=8, **settings)
+        seeded(both[0], **settings)
     assert reason in report(both[0]).loop and counts["mxfp4_moe"] and not report(both[0]).misses
 
 

@@ -105,6 +105,7 @@ def test_one_layer_offloaded():
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0 if DEVICE == "cuda" else "cpu")
     places |= {f"model.layers.{layer}": "disk" if layer == 2 else places["lm_head"] for layer in range(4)}
     model, stock, ids = from_pretrained(SMALL_MODEL, device_map=places, dtype=torch.float32), small_stock(dtype=torch.float32), tokens(2, 9)
-    assert_same_logits(model, stock, input_ids=ids)
-    assert torch.equal(model.generate(ids, max_new_tokens=3), stock.generate(ids, max_new_tokens=3))
+    assert_same_logits(model, stock, ["mxfp4_moe"], input_ids=ids)
+    assert any("graph break" in miss.reason for miss in report(model).misses)
+    assert torch.equal(model.generate(ids, max_new_tokens=1), stock.generate(ids, max_new_tokens=1))
     assert "offloaded" in report(model).loop

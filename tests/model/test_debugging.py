@@ -18,7 +18,14 @@ from gptoss_compile.passes.render import Line
 
 def test_report_before_any_call():
     found = report(pair(num_hidden_layers=4, options={"disable": ["experts"]})[0])
-    assert_expected_inline(str(found).partition("\n\n")[0], """""")
+    assert_expected_inline(str(found).partition("\n\n")[0], """\
+pass       module                    layers  status   reason
+attention  self_attn                 0-3     fused
+experts    mlp.experts               0-3     skipped  the pass is disabled
+norm       input_layernorm           0       skipped  no residual add comes before the first norm
+norm       post_attention_layernorm  0-3     fused
+norm       input_layernorm           1-3     fused
+norm       norm                              fused""")
     assert json.loads(json.dumps(found.as_dict()))["sites"][0]["status"] == "fused"
     assert found.bytes_saved == 4 * 6 * 3 * 64 * 96 * (4 - 17 / 32)
     assert found._repr_html_().count("<tr>") == 7

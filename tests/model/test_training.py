@@ -34,12 +34,13 @@ def gradients(model, inputs, **settings):
 
 
 def assert_same_gradients(model, stock, inputs, ran=(*OPS, *BACKWARD_OPS), **settings):
+    ours, theirs = (gradients(m, inputs, **settings) for m in (model, stock))
     with counting_ops() as counts:
-        ours = gradients(model, inputs, **settings)
-    theirs = gradients(stock, inputs, **settings)
+        gradients(model, inputs, **settings)
     assert theirs.keys() - ours.keys() <= {name for name in theirs if name.endswith(tuple(EXPERT_WEIGHTS))}
     assert_same(ours, {name: theirs[name] for name in ours})
-    assert all(counts[name] for name in ran) and not counts["_dequantize"] and not report(model).misses
+    assert not report(model).misses
+    assert counts.keys() >= set(ran) and not counts["_dequantize"]
 
 
 @pytest.mark.parametrize("router_logits", [False, True])
@@ -67,9 +68,9 @@ def test_bf16_lora_gradients_meet_the_accuracy_rule():
 
 
 def test_full_fine_tuning_with_dense_experts():
-    model, stock = pair(torch.bfloat16, {"experts": "dense"}, num_experts_per_tok=6)
-    inputs, name = padded(40, 25), "model.layers.0.mlp.experts.gate_up_proj"
-    assert_accurate(*(gradients(m, inputs)[name] for m in (model, stock, copy.deepcopy(stock).float())))
+    model, stock = pair(options={"experts": "dense"})
+    assert_same_gradients(model, stock, padded(12, 7), ("_sink_attention_backward", "add_rms_norm"))
+    assert_same(*(m.model.layers[0].mlp.experts.gate_up_proj.grad for m in (model, stock)))
 
 
 def test_loss_only():

@@ -79,7 +79,7 @@ def test_attention_weights_stay_right():
     model, stock = pair()
     inputs = {"input_ids": tokens(2, 12), "output_attentions": True}
     assert_same(model(**inputs).attentions, stock(**inputs).attentions)
-    assert "attention weights are wanted" in reasons(model, "attention").pop()
+    assert "output_attentions" in reasons(model, "attention").pop()
 
 
 def test_dropout_in_training():
