@@ -157,25 +157,29 @@ def dense_experts(experts: Experts) -> Experts:
     return experts._replace(gate_up=gate_up, down=down)
 
 
-def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    x, indices, weights = _aligned(x), indices.contiguous(), weights.contiguous()
-    gate_up, down, *_ = experts = dense_experts(experts)
-    (tokens, top_k), count = indices.shape, len(down.bias)
-    load = tokens * top_k / count
-    hidden = x.new_empty(tokens * top_k, gate_up.bias.shape[1] // 2)
-    if takes_few_path(x, load) and tokens == 1 and top_k <= MOST_SLOTS:
-        out = torch.empty_like(x)
-        _few(x, indices, weights, None, experts, True, hidden)
-        _few(hidden, indices, weights, None, experts, False, out)
-        return out
-    results = x.new_empty(tokens * top_k, x.shape[1])
-    if takes_few_path(x, load):
-        routes = sort_routes(indices, count, few.TOKENS.value)
+def plan(x: Tensor, indices: Tensor, experts: int) -> Routes | None:
+    """The routes cut into tiles for the path that `run` will take. A lone token's need no sorting."""
+    load = indices.numel() / experts
+    if not takes_few_path(x, load):
+        tiles = many_tiles(x, load)
+        return sort_routes(indices, experts, tiles.rows, tiles.extra_rows)
+    return None if len(x) == 1 and indices.numel() <= MOST_SLOTS else sort_routes(indices, experts, few.TOKENS.value)
+
+
+def run(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, routes: Routes | None) -> Tensor:
+    count, top_k = len(experts.down.bias), indices.shape[1]
+    hidden = x.new_empty(indices.numel(), experts.gate_up.bias.shape[1] // 2)
+    results = x.new_empty(indices.numel() if routes else 1, x.shape[1])
+    if routes is None or takes_few_path(x, indices.numel() / count):
         _few(x, indices, weights, routes, experts, True, hidden)
         _few(hidden, indices, weights, routes, experts, False, results)
     else:
-        tiles = many_tiles(x, load)
-        routes = sort_routes(indices, count, tiles.rows, tiles.extra_rows)
+        tiles = many_tiles(x, indices.numel() / count)
         many(in_plane_order(x), top_k, routes, experts, True, tiles, hidden)
         many(hidden, top_k, routes, experts, False, tiles, results)
-    return sum_routes(results, indices, weights, count)
+    return sum_routes(results, indices, weights, count) if routes else results
+
+
+def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    x, indices, weights, experts = _aligned(x), indices.contiguous(), weights.contiguous(), dense_experts(experts)
+    return run(x, indices, weights, experts, plan(x, indices, len(experts.down.bias)))

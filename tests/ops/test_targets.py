@@ -1,0 +1,24 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gptoss_compile import ops
+
+SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
+
+
+@pytest.mark.parametrize("target", SHARED_KIB)
+def test_every_kernel_compiles_and_fits(target):
+    pytest.importorskip("triton")
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), target]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    compiled = re.findall(r"^(\w+) (\d+)$", result.stdout, re.MULTILINE)
+    source = "".join(file.read_text() for file in Path(ops.__file__).parent.rglob("*.py"))
+    unused = set() if target.startswith("sm_") else {"moe_few_kernel"}  # It is written in PTX.
+    assert {name for name, _ in compiled} == set(re.findall(r"def (\w+_kernel)\(", source)) - unused
+    assert [name for name, shared in compiled if int(shared) > 1024 * SHARED_KIB[target]] == []
