@@ -85,7 +85,7 @@ def _loaded(run: Run, shape: str) -> Any:
 def measure(run: Run) -> None:
     """The 20b, or a tiny model in a quick run."""
     require_memory(0 if run.quick else 15 * GIB, run.device)
-    model, count, length = _loaded(run, "tiny" if run.quick else "20b"), 16 if run.quick else NEW_TOKENS, 256 if run.quick else PREFILL
+    model, count, length = _loaded(run, "tiny" if run.quick else "20b"), 64 if run.quick else NEW_TOKENS, 256 if run.quick else PREFILL
     for batch in (1, 8, 64):
         decode(run, model, OURS, batch, PROMPT, count)
     decode(run, model, OURS, 1, PROMPT, count, do_sample=True)

@@ -21,6 +21,7 @@ import torch.fx.experimental._config
 from torch import nn
 from torch._inductor import exc as inductor_errors
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from . import ops, passes
 from .dumps import Dump
@@ -47,6 +48,7 @@ INDUCTOR_FAILURES = (
     inductor_errors.InvalidCxxCompiler,
     inductor_errors.TritonMissing,
     inductor_errors.GPUTooOldForTriton,
+    GuardOnDataDependentSymNode,  # The backward of stock's dense experts, in any dtype but bf16.
 )
 # Dynamo's settings, and the variable in which a compiled transformers model collects outputs, are process-wide.
 _lock = threading.RLock()

@@ -8,7 +8,7 @@ threads. A warp takes 16 rows and 8 tokens; warps split the inputs, and for a lo
 import triton
 import triton.language as tl
 
-from ..launch import follow
+from ..launch import follow, prefetch
 from .routing import load_tile
 from .unpack import HEADROOM, folded_scale, swiglu
 from .warp import load_16_bytes, mma, stream_16_bytes, unpack_word
@@ -51,10 +51,37 @@ def _multiply(
 
 
 @triton.jit
-def moe_few_kernel(
-    Pairs: tl.tensor,
+def _prefetch_later_group(
     Words: tl.tensor,
     Scales: tl.tensor,
+    scale_strides: tl.tuple,
+    Indices: tl.tensor,
+    Tiles: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BANDS: tl.constexpr,
+    LEAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Ask L2 for this program's share of the expert `LEAD` groups on, so that memory stays busy while warps unpack."""
+    group = tl.minimum(tl.program_id(1) + LEAD, tl.num_programs(1) - 1)
+    if Tiles is None:
+        expert, count = tl.load(Indices + group, cache_modifier=".cg"), 1
+    else:
+        expert, _, count = load_tile(Tiles, group)
+    wanted = (group == tl.program_id(1) + LEAD) & (count > 0) & (expert >= 0) & (expert < EXPERTS)
+    first = tl.program_id(0) * BANDS * ROWS
+    rows = tl.where(wanted, tl.minimum(N - first, BANDS * ROWS), 0)
+    prefetch(Words + (expert.to(tl.int64) * N + first) * (K // 8), rows * (K // 8), OVERLAP)
+    prefetch(Scales + expert.to(tl.int64) * scale_strides[0] + first * (K // 32), rows * (K // 32), OVERLAP)
+
+
+@triton.jit
+def moe_few_kernel(
+    Pairs: tl.tensor,
+    AllWords: tl.tensor,
+    AllScales: tl.tensor,
     Bias: tl.tensor,
     Indices: tl.tensor,
     Weights: tl.tensor,
@@ -74,6 +101,7 @@ def moe_few_kernel(
     SLOTS: tl.constexpr,
     SPLITS: tl.constexpr,
     AHEAD: tl.constexpr,
+    LEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Inputs and outputs as in `moe_many_kernel`, but in natural order. Warps are [BANDS, SLOTS, SPLITS].
@@ -107,11 +135,13 @@ def moe_few_kernel(
                 follow(OVERLAP)
             return
         source = first + tl.minimum(group, count - 1)
-    Words += (expert * N + row) * (K // 8)
-    Scales += expert * scale_strides[0] + row * scale_strides[1]
+    Words = AllWords + (expert * N + row) * (K // 8)
+    Scales = AllScales + expert * scale_strides[0] + row * scale_strides[1]
     loaded = ()
     for step in tl.static_range(min(AHEAD, STEPS)):
         loaded += (_load_blocks(Words, Scales, scale_strides, block + step * 4 * SPLITS, BLOCKS, PTX),)
+    if LEAD is not None and (GATED or Tiles is not None):
+        _prefetch_later_group(AllWords, AllScales, scale_strides, Indices, Tiles, N, K, EXPERTS, BANDS, LEAD, OVERLAP)
     upper_bias = tl.load(Bias + expert * N + row, split == 0, 0.0).to(tl.float32)
     lower_bias = tl.load(Bias + expert * N + row + 1, split == 0, 0.0).to(tl.float32)
     if not GATED:

@@ -25,6 +25,7 @@ class FewTiles(NamedTuple):
     ahead: int
     prefetch: int = 0
     registers: int | None = None
+    lead: int | None = None
 
 
 class ManyTiles(NamedTuple):
@@ -114,7 +115,7 @@ def _few(
         few.moe_few_kernel, (triton.cdiv(n, tiles.bands * few.ROWS.value), groups),
         x.view(torch.int32), layer.blocks.view(torch.int32), layer.scales, layer.bias, indices, weights,
         *(routes or (None, None)), out, layer.scales.stride(), experts.alpha, experts.limit,
-        n, x.shape[1], count, top_k, gated, target_of(x.device).ptx * (1 + tiles.prefetch), tiles.bands, slots, tiles.splits, tiles.ahead,
+        n, x.shape[1], count, top_k, gated, target_of(x.device).ptx * (1 + tiles.prefetch), tiles.bands, slots, tiles.splits, tiles.ahead, tiles.lead,
         num_warps=tiles.bands * slots * tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
 

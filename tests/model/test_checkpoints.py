@@ -107,5 +107,5 @@ def test_one_layer_offloaded():
     model, stock, ids = from_pretrained(SMALL_MODEL, device_map=places, dtype=torch.float32), small_stock(dtype=torch.float32), tokens(2, 9)
     assert_same_logits(model, stock, ["mxfp4_moe"], input_ids=ids)
     assert any("graph break" in miss.reason for miss in report(model).misses)
-    assert torch.equal(model.generate(ids, max_new_tokens=1), stock.generate(ids, max_new_tokens=1))
+    assert torch.equal(*(m.generate(ids, max_new_tokens=1, do_sample=False) for m in (model, stock)))
     assert "offloaded" in report(model).loop

@@ -67,6 +67,7 @@ def test_bf16_lora_gradients_meet_the_accuracy_rule():
     assert_accurate(ours.bfloat16(), theirs.bfloat16(), exact)
 
 
+@pytest.mark.inductor
 def test_full_fine_tuning_with_dense_experts():
     model, stock = pair(options={"experts": "dense"})
     assert_same_gradients(model, stock, padded(12, 7), ("_sink_attention_backward", "add_rms_norm"))
