@@ -20,6 +20,7 @@ from .passes.experts import WEIGHTS
 
 METHOD = "gptoss_compile"  # A name of our own: stock's "mxfp4" entry stays as it is.
 PARTS = ("blocks", "scales")
+CHECKED_HERE = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # Our errors name the tensor.
 
 
 @register_quantization_config(METHOD)
@@ -47,11 +48,14 @@ class _Loader(HfQuantizer):
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        """transformers does not compare shapes when a quantizer is at work."""
+        """transformers 5.17 does not compare shapes when a quantizer is at work."""
         for name, parameter in model.named_parameters():
-            if parameter.shape != (wanted := self.shapes.get(name, parameter.shape)):
-                shapes = f"{tuple(parameter.shape)} where its config calls for {tuple(wanted)}"
-                raise ValueError(f"the checkpoint's {name} has the shape {shapes}")
+            _check_shape(name, parameter.shape, self.shapes.get(name, parameter.shape))
+
+
+def _check_shape(name: str, found: Any, wanted: Any) -> None:
+    if tuple(found) != tuple(wanted):
+        raise ValueError(f"the checkpoint's {name} has the shape {tuple(found)}, but its config calls for {tuple(wanted)}")
 
 
 class _Offloaded:
@@ -108,9 +112,11 @@ def load(source: str | os.PathLike[str], **arguments: Any) -> tuple[Any, dict[st
     if packed := is_mxfp4(config):
         config.quantization_config = {"quant_method": METHOD}
     try:
-        model, info = GptOssForCausalLM.from_pretrained(source, config=config, output_loading_info=True, **arguments)
+        model, info = GptOssForCausalLM.from_pretrained(source, config=config, **arguments | CHECKED_HERE)
     except SafetensorError as error:
         raise OSError(f"a weights file of {source} is truncated or damaged: {first_line(error)}") from error
+    for name, found, wanted in info["mismatched_keys"]:
+        _check_shape(name, found, wanted)
     if missing := sorted(info["missing_keys"]):
         raise ValueError(f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     if packed:

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from . import norm, stock
 from .fusion import Outcome, Pass, PatternPass
-from .graph import Scope, is_linear, value_of
+from .graph import PATH, Scope, is_linear, value_of
 from .matcher import Match, Miss, emit
 from .pattern import Draw, Pattern
 
@@ -93,7 +93,7 @@ class MergedQkv(Pass):
 
     def _merge(self, module: str, node: Any) -> Outcome:
         projections = node.args[:3]
-        if not all(_is_plain_linear(p) and len(p.users) == 1 for p in projections):
+        if not all(_is_plain_linear(p) and PATH in p.args[1].meta and len(p.users) == 1 for p in projections):
             return Outcome(self.name, module, "skipped", "q, k and v are not plain linear layers, as under LoRA")
         inputs, weights, biases = zip(*(projection.args for projection in projections), strict=True)
         if len(set(inputs)) > 1 or len({bias is None for bias in biases}) > 1:

@@ -22,21 +22,8 @@ def reduce_mask(visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     start = torch.where(visible, key - 1, keys).amin(-1)
     end = torch.where(visible, key, 0).amax(-1)
     # If any query sees a key, the first whose range reaches it does.
-    witness = torch.searchsorted(end.cummax(1).values, key.repeat(end.size(0), 1)).clamp(max=end.size(1) - 1)
-    key_mask = visible.gather(1, witness[:, None])[:, 0]
-    before = torch.nn.functional.pad(key_mask.cumsum(-1), (1, 0))
-    described = (before.gather(1, end) - before.gather(1, start)).clamp(min=0)
-    torch._assert_async((described == visible.sum(-1)).all(), "gptoss_compile: the mask is not made of key ranges")
-    return start, end, key_mask
-
-
-@torch.library.custom_op("gptoss::_lookup", mutates_args=())
-def lookup(table: Tensor, indices: list[Tensor]) -> Tensor:
-    """`table[indices]`, hidden from Inductor: torch 2.11 writes invalid C++ when it fuses that into a reduction."""
-    return table[tuple(indices)].contiguous()
-
-
-lookup.register_fake(lambda table, indices: table[tuple(indices)].contiguous())
+    key_mask = visible.gather(1, torch.ops.gptoss._first_queries(end, keys)[:, None])[:, 0]
+    return start, end, torch.ops.gptoss._checked_key_mask(key_mask, start, end, visible.sum(-1))
 
 
 def _hide_lookups(node: Node, seen: set[Node]) -> None:

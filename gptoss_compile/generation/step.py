@@ -84,7 +84,8 @@ def _example(model: Any) -> Inputs:
 
     def cache(kind: str) -> Tensor:
         shape = batch, config.num_key_value_heads, slots[kind], config.head_dim
-        return tensor(*shape, dtype=model.dtype, open_sizes=(0, 2))
+        # Only stock's attention reads the number of slots, and a graph in which that remains is not used.
+        return tensor(*shape, dtype=model.dtype, open_sizes=(0,))
 
     return Inputs(
         tensor(batch, length, config.hidden_size, dtype=model.get_input_embeddings().weight.dtype),
@@ -133,13 +134,16 @@ class Tracer:
     def __init__(self, model: Any, state: State) -> None:
         backend = Backend("generation step", model, state.options, state.log, STEP_PASSES, hand_back)
         self.log, self.compiled = state.log, Compiled(_logits, backend, whole=True, dynamic=False)
+        self.example: tuple[Any, Any] = None, None
         logger.warning("gptoss_compile: compiling the generation step, which happens once")
 
     def bind(self, model: Any) -> Step:
         """Dynamo traces again if anything but the values and addresses of the weights has changed."""
         adapters.make_traceable(model.model)
         with torch.inference_mode(False), torch.no_grad(), as_stock():
-            example = _example(model)
+            if self.example[0] != (key := (model.device, model.dtype, model.get_input_embeddings().weight.dtype)):
+                self.example = key, _example(model)
+            example = self.example[1]
             graph, arguments = self.compiled.bind(model, example)
         outcomes = next(reversed(self.log.ran)).outcomes
         if unfused := [o for o in outcomes if o.pass_name == "attention" and o.status != "fused"]:

@@ -16,26 +16,38 @@ def _project(
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
+    EARLY: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> tl.tensor:
-    """The outputs `rows` of the tokens `token`, in fp32: [tokens, rows]. Both must be in bounds."""
+    """The outputs `rows` of the tokens `token`, in fp32: [tokens, rows]. Both must be in bounds. This calls `follow`.
+
+    If `EARLY`, a lone token's weights are loaded while the kernel before still runs, so that one must not write them.
+    """
     k = tl.arange(0, BLOCK_K)[None, :]
     Weight += rows.to(tl.int64)[:, None] * K + k
     X += token[:, None] * K + k
+    bias = 0.0 if Bias is None else tl.load(Bias + rows)[None, :]
     if token.shape[0] == 1:
-        products = tl.zeros((rows.shape[0], BLOCK_K), tl.float32)
+        if not EARLY:
+            follow(OVERLAP, EARLY=True)
+        weights = ()
         for done in tl.static_range(0, K, BLOCK_K):
-            weight = tl.load(Weight + done, k < K - done, 0.0, eviction_policy="evict_first")
-            products += weight.to(tl.float32) * tl.load(X + done, k < K - done, 0.0).to(tl.float32)
+            weights += (tl.load(Weight + done, k < K - done, 0.0, eviction_policy="evict_first"),)
+        if EARLY:
+            follow(OVERLAP, EARLY=True)
+        products = tl.zeros((rows.shape[0], BLOCK_K), tl.float32)
+        for step in tl.static_range(len(weights)):
+            x = tl.load(X + step * BLOCK_K, k < K - step * BLOCK_K, 0.0)
+            products += weights[step].to(tl.float32) * x.to(tl.float32)
         total = tl.sum(products, 1)[None, :]
     else:
+        follow(OVERLAP, EARLY=True)
         transposed = tl.zeros((rows.shape[0], token.shape[0]), tl.float32)
         for done in range(0, K, BLOCK_K):
             weight, x = tl.load(Weight + done, k < K - done, 0.0), tl.load(X + done, k < K - done, 0.0)
             transposed = tl.dot(weight, x.T, transposed, input_precision=PRECISION)
         total = transposed.T
-    if Bias is not None:
-        total += tl.load(Bias + rows).to(tl.float32)[None, :]
-    return total
+    return total + bias
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -56,10 +68,9 @@ def linear_kernel(
 ) -> None:
     first = tl.program_id(0) * BLOCK_N
     rows, token = first + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
-    if PREFETCH:
+    if PREFETCH == 1:
         prefetch(Weight + first.to(tl.int64) * K, tl.minimum(N - first, BLOCK_N) * K, OVERLAP)
-    follow(OVERLAP, EARLY=True)
-    total = _project(X, Weight, Bias, tl.minimum(rows, N - 1), tl.minimum(token, tokens - 1), K, BLOCK_K, PRECISION)
+    total = _project(X, Weight, Bias, tl.minimum(rows, N - 1), tl.minimum(token, tokens - 1), K, BLOCK_K, PRECISION, PREFETCH == 2, OVERLAP)
     tl.store(Out + token[:, None] * N + rows[None, :], total, (token < tokens)[:, None] & (rows < N)[None, :])
 
 
@@ -121,13 +132,12 @@ def qkv_kernel(
     head -= tl.where(part == 0, 0, HEADS + (part - 1) * KV_HEADS)
     Weight = tl.multiple_of(tl.where(part == 0, weights[0], tl.where(part == 1, weights[1], weights[2])), 16)
     Bias = None if biases is None else tl.where(part == 0, biases[0], tl.where(part == 1, biases[1], biases[2]))
-    if PREFETCH:
+    if PREFETCH == 1:
         prefetch(Weight + (head * HEAD + first) * K, PAIRS * K, OVERLAP)
         prefetch(Weight + (head * HEAD + first + HEAD // 2) * K, PAIRS * K, OVERLAP)
-    follow(OVERLAP, EARLY=True)
     n, m = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
     rows, token = head * HEAD + first + n // 2 + n % 2 * (HEAD // 2), tl.minimum(m, tokens - 1)
-    low, high = _project(X, Weight, Bias, rows, token, K, BLOCK_K, PRECISION).reshape(BLOCK_M, PAIRS, 2).split()
+    low, high = _project(X, Weight, Bias, rows, token, K, BLOCK_K, PRECISION, PREFETCH == 2, OVERLAP).reshape(BLOCK_M, PAIRS, 2).split()
     d = first + tl.arange(0, PAIRS)[None, :]
     targets = (Cos, Sin, Slots, Q, Keys, Values, cache_strides)
     wanted = (m < tokens)[:, None]

@@ -2,179 +2,217 @@
 
 A thread loads whole MXFP4 blocks straight into registers and feeds the tensor cores from there, with no shared memory
 and no barrier until the end. A product's inputs may come in any order, so the blocks need no shuffling between
-threads. A warp takes 16 rows and 8 tokens; warps split the inputs, and for a lone token's down product the routes too.
+threads. A warp takes bands of 16 rows and 8 columns of inputs. Warps split the inputs, and for a lone token's down
+product the routes too.
+
+Loads return in order, so even an input that is in L1 waits behind every weight on its way. Inputs are therefore
+loaded as far ahead as weights. A lone token fills the 8 columns with its inputs for 8 steps, and loads them once.
 """
 
 import triton
 import triton.language as tl
 
-from ..launch import follow, prefetch
+from ..launch import follow
 from .routing import load_tile
 from .unpack import HEADROOM, folded_scale, swiglu
-from .warp import load_16_bytes, mma, stream_16_bytes, unpack_word
+from .warp import in_unpacked_order, load_16_bytes, mma, pin_loads, stream_16_bytes, unpack_word
 
 ROWS = tl.constexpr(16)
-TOKENS = tl.constexpr(8)
+COLUMNS = tl.constexpr(8)
 
 
 @triton.jit
-def _load_blocks(
-    Words: tl.tensor, Scales: tl.tensor, strides: tl.tuple, block: tl.tensor, BLOCKS: tl.constexpr, PTX: tl.constexpr
-) -> tl.tuple:
-    """One block of each of a thread's two rows. Past the end it reads the last block again."""
-    block = tl.minimum(block, BLOCKS - 1)
-    return (
-        stream_16_bytes(Words + block * 4, PTX),
-        stream_16_bytes(Words + (BLOCKS + block) * 4, PTX),
-        tl.load(Scales + block * strides[2]),
-        tl.load(Scales + block * strides[2] + strides[1]),
-    )
+def _band_rows(band: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    """The first of each thread's two rows. Past the end it is the last pair again."""
+    group = tl.arange(0, SHAPE.slots * SHAPE.splits * 32) % 32 // 4
+    return tl.minimum((tl.program_id(0) * SHAPE.bands + band) * ROWS + 2 * group, SHAPE.n - 2)
 
 
 @triton.jit
-def _multiply(
-    loaded: tl.tuple, Pairs: tl.tensor, wanted: tl.tensor, block: tl.tensor, sums: tl.tuple, BLOCKS: tl.constexpr, PTX: tl.constexpr
-) -> tl.tuple:
-    upper_scale = tl.where(block < BLOCKS, folded_scale(loaded[2]) * 0x10001, 0)
-    lower_scale = tl.where(block < BLOCKS, folded_scale(loaded[3]) * 0x10001, 0)
-    Pairs += tl.minimum(block, BLOCKS - 1) * 16
+def _load_weights(layer: tl.tuple, first_block: tl.tensor, ITEM: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
+    """One block of each of a thread's rows. Items run through the bands, and then on to the next step."""
+    Words, Scales, strides = layer
+    BLOCKS: tl.constexpr = SHAPE.k // 32
+    row = _band_rows(ITEM % SHAPE.bands, SHAPE)
+    block = tl.minimum(first_block + ITEM // SHAPE.bands * 4 * SHAPE.splits, BLOCKS - 1)
+    Words += (row * BLOCKS + block) * 4
+    Scales += row * strides[1] + block * strides[2]
+    upper, lower = stream_16_bytes(Words, SHAPE.ptx), stream_16_bytes(Words + BLOCKS * 4, SHAPE.ptx)
+    return upper, lower, tl.load(Scales), tl.load(Scales + strides[1])
+
+
+@triton.jit
+def _load_inputs(Pairs: tl.tensor, wanted: tl.tensor, first_block: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    Pairs += tl.minimum(first_block + step * 4 * SHAPE.splits, SHAPE.k // 32 - 1) * 16
     inputs = ()
     for word in tl.static_range(4):
-        inputs += (load_16_bytes(Pairs + word * 4, wanted, PTX),)
+        inputs += (load_16_bytes(Pairs + word * 4, wanted, SHAPE.ptx),)
+    return inputs
+
+
+@triton.jit
+def _multiply(weights: tl.tuple, inputs: tl.tuple, inside: tl.tensor, sums: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
+    upper_scale = tl.where(inside, folded_scale(weights[2]) * 0x10001, 0)
+    lower_scale = tl.where(inside, folded_scale(weights[3]) * 0x10001, 0)
     for word in tl.static_range(4):
-        x = inputs[word]
-        upper = unpack_word(loaded[0][word], upper_scale, PTX)
-        lower = unpack_word(loaded[1][word], lower_scale, PTX)
+        x = in_unpacked_order(inputs[word], PTX)
+        upper = unpack_word(weights[0][word], upper_scale, PTX)
+        lower = unpack_word(weights[1][word], lower_scale, PTX)
         sums = mma((upper[0], lower[0], upper[1], lower[1]), (x[0], x[1]), sums, PTX)
         sums = mma((upper[2], lower[2], upper[3], lower[3]), (x[2], x[3]), sums, PTX)
     return sums
 
 
 @triton.jit
-def _prefetch_later_group(
+def _store(total: tl.tensor, target: tl.tensor, wanted: tl.tensor, band: tl.constexpr, outputs: tl.tuple, SHAPE: tl.constexpr) -> None:
+    """`total` is [8 pairs of rows, tokens, 2]."""
+    Out, alpha, limit = outputs
+    upper, lower = total.split()
+    pair = (tl.program_id(0) * SHAPE.bands + band) * (ROWS // 2) + tl.arange(0, ROWS // 2)[:, None]
+    wanted &= pair < SHAPE.n // 2
+    if SHAPE.gated:
+        tl.store(Out + target * (SHAPE.n // 2) + pair, swiglu(upper, lower, alpha, limit), wanted)
+    else:
+        tl.store(Out + target * SHAPE.n + 2 * pair, upper, wanted)
+        tl.store(Out + target * SHAPE.n + 2 * pair + 1, lower, wanted)
+
+
+@triton.jit
+def _start(layer: tl.tuple, Bias: tl.tensor, first_block: tl.tensor, biased: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """The first weights, and each band's biases in the threads that add them."""
+    BANDS: tl.constexpr = SHAPE.bands
+    AHEAD: tl.constexpr = SHAPE.ahead
+    weights, biases = (), ()
+    for item in tl.static_range(AHEAD):
+        weights += (_load_weights(layer, first_block, item, SHAPE),)
+    for band in tl.static_range(BANDS):
+        row = _band_rows(band, SHAPE)
+        biases += ((tl.load(Bias + row, biased, 0.0), tl.load(Bias + row + 1, biased, 0.0)),)
+    return weights, biases
+
+
+@triton.jit
+def moe_lone_kernel(
+    Pairs: tl.tensor,
     Words: tl.tensor,
     Scales: tl.tensor,
     scale_strides: tl.tuple,
+    Bias: tl.tensor,
     Indices: tl.tensor,
-    Tiles: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    BANDS: tl.constexpr,
-    LEAD: tl.constexpr,
+    Weights: tl.tensor,
+    Out: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    SHAPE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Ask L2 for this program's share of the expert `LEAD` groups on, so that memory stays busy while warps unpack."""
-    group = tl.minimum(tl.program_id(1) + LEAD, tl.num_programs(1) - 1)
-    if Tiles is None:
-        expert, count = tl.load(Indices + group, cache_modifier=".cg"), 1
-    else:
-        expert, _, count = load_tile(Tiles, group)
-    wanted = (group == tl.program_id(1) + LEAD) & (count > 0) & (expert >= 0) & (expert < EXPERTS)
-    first = tl.program_id(0) * BANDS * ROWS
-    rows = tl.where(wanted, tl.minimum(N - first, BANDS * ROWS), 0)
-    prefetch(Words + (expert.to(tl.int64) * N + first) * (K // 8), rows * (K // 8), OVERLAP)
-    prefetch(Scales + expert.to(tl.int64) * scale_strides[0] + first * (K // 32), rows * (K // 32), OVERLAP)
+    """For one token: its routes need no sorting, and the down product also sums them. Warps are [slots, splits]."""
+    STEPS: tl.constexpr = SHAPE.steps
+    BANDS: tl.constexpr = SHAPE.bands
+    AHEAD: tl.constexpr = SHAPE.ahead
+    ITEMS: tl.constexpr = STEPS * BANDS
+    thread = tl.arange(0, SHAPE.slots * SHAPE.splits * 32)
+    first_block, column = thread // 32 % SHAPE.splits * 4 + thread % 4, thread % 32 // 4
+    slot = tl.program_id(1) if SHAPE.gated else thread // (32 * SHAPE.splits)
+    route, inputs = tl.minimum(slot, SHAPE.top_k - 1), ()
+    # The down product starts only once the gated one has seen the routes, so it may load weights before it waits.
+    if SHAPE.gated:
+        follow(OVERLAP)
+    chosen = tl.load(Indices + route, cache_modifier=".cg")
+    if SHAPE.gated:
+        for step in tl.static_range(0, STEPS, COLUMNS):
+            inputs += (_load_inputs(Pairs, step + column < STEPS, first_block, step + column, SHAPE),)
+    routed = (slot < SHAPE.top_k) & (chosen >= 0) & (chosen < SHAPE.experts)
+    expert = tl.where(routed, chosen, 0).to(tl.int64)
+    layer = (Words + expert * (SHAPE.n * SHAPE.k // 8), Scales + expert * scale_strides[0], scale_strides)
+    weights, biases = _start(layer, Bias + expert * SHAPE.n, first_block, first_block == 0, SHAPE)
+    if not SHAPE.gated:
+        share = tl.load(Weights + route, cache_modifier=".cg")
+        follow(OVERLAP, EARLY=True)
+        Pairs += route * (SHAPE.k // 2)
+        for step in tl.static_range(0, STEPS, COLUMNS):
+            inputs += (_load_inputs(Pairs, step + column < STEPS, first_block, step + column, SHAPE),)
+
+    zero = tl.zeros(thread.shape, tl.float32)
+    totals = ()  # An item adds to the entry of its number, and appends the result.
+    for _ in tl.static_range(BANDS):
+        totals += ((zero, zero),)
+    for item in tl.static_range(ITEMS):
+        if item + AHEAD < ITEMS:
+            weights += (_load_weights(layer, first_block, item + AHEAD, SHAPE),)
+        pin_loads(SHAPE.ptx)
+        inside = first_block + item // BANDS * 4 * SHAPE.splits < SHAPE.k // 32
+        sums = _multiply(weights[item], inputs[item // (BANDS * 8)], inside, (zero, zero, zero, zero), SHAPE.ptx)
+        mine = thread % 4 == item // BANDS // 2 % 4  # The lanes that hold this step's column.
+        upper = totals[item][0] + tl.where(mine, sums[item // BANDS % 2], 0.0)
+        totals += ((upper, totals[item][1] + tl.where(mine, sums[2 + item // BANDS % 2], 0.0)),)
+
+    for band in tl.static_range(BANDS):
+        pair = tl.join(totals[ITEMS + band][0], totals[ITEMS + band][1]) * HEADROOM + tl.join(biases[band][0], biases[band][1])
+        if not SHAPE.gated:
+            pair = tl.where(routed[:, None], pair * share.to(tl.float32)[:, None], 0.0)
+        total = tl.sum(tl.sum(pair.reshape(SHAPE.slots * SHAPE.splits, 8, 4, 2), 2, keep_dims=True), 0)
+        _store(total, tl.program_id(1), tl.full((1, 1), 1, tl.int1), band, (Out, alpha, limit), SHAPE)
 
 
 @triton.jit
 def moe_few_kernel(
     Pairs: tl.tensor,
-    AllWords: tl.tensor,
-    AllScales: tl.tensor,
+    Words: tl.tensor,
+    Scales: tl.tensor,
+    scale_strides: tl.tuple,
     Bias: tl.tensor,
-    Indices: tl.tensor,
-    Weights: tl.tensor,
     Order: tl.tensor,
     Tiles: tl.tensor,
     Out: tl.tensor,
-    scale_strides: tl.tuple,
     alpha: tl.tensor,
     limit: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    GATED: tl.constexpr,
-    PTX: tl.constexpr,
-    BANDS: tl.constexpr,
-    SLOTS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    AHEAD: tl.constexpr,
-    LEAD: tl.constexpr,
+    SHAPE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Inputs and outputs as in `moe_many_kernel`, but in natural order. Warps are [BANDS, SLOTS, SPLITS].
-
-    Without `Tiles` there is one token: its routes need no sorting, and the down product also sums them.
-    """
-    BLOCKS: tl.constexpr = K // 32
-    STEPS: tl.constexpr = (BLOCKS + 4 * SPLITS - 1) // (4 * SPLITS)
-    thread = tl.arange(0, BANDS * SLOTS * SPLITS * 32)
-    group, split, band = thread % 32 // 4, thread // 32 % SPLITS, thread // (32 * SPLITS * SLOTS)
-    first_row = tl.program_id(0) * BANDS * ROWS
-    row = tl.minimum(first_row + band * ROWS + 2 * group, N - 2)
-    block = split * 4 + thread % 4
-
-    # The down product starts only once the gated one has seen the routes, so it may load weights before it waits.
-    if GATED:
+    """Inputs and outputs as in `moe_many_kernel`, but in natural order. `SHAPE` is a `kernels.FewShape`."""
+    STEPS: tl.constexpr = SHAPE.steps
+    BANDS: tl.constexpr = SHAPE.bands
+    AHEAD: tl.constexpr = SHAPE.ahead
+    ITEMS: tl.constexpr = STEPS * BANDS
+    thread, token = tl.arange(0, SHAPE.splits * 32), tl.arange(0, COLUMNS)[None, :]
+    first_block, column = thread // 32 * 4 + thread % 4, thread % 32 // 4
+    if SHAPE.gated:
         follow(OVERLAP)
-    if Tiles is None:
-        slot = tl.program_id(1) if GATED else thread // (32 * SPLITS) % SLOTS
-        first = tl.minimum(slot, TOP_K - 1)
-        chosen = tl.load(Indices + first, cache_modifier=".cg")
-        routed = (slot < TOP_K) & (chosen >= 0) & (chosen < EXPERTS)
-        expert = tl.where(routed, chosen, 0).to(tl.int64)
-        count = 1
-        source = tl.zeros_like(thread) + (0 if GATED else first)
+    expert, first, count = load_tile(Tiles, tl.program_id(1))
+    if count == 0:
+        if not SHAPE.gated:
+            follow(OVERLAP)
+        return
+    source, target = first + tl.minimum(column, count - 1), first + token
+    if SHAPE.gated:
+        source = tl.load(Order + source)
     else:
-        expert, first, count = load_tile(Tiles, tl.program_id(1))
-        expert = expert.to(tl.int64)
-        if count == 0:
-            if not GATED:
-                follow(OVERLAP)
-            return
-        source = first + tl.minimum(group, count - 1)
-    Words = AllWords + (expert * N + row) * (K // 8)
-    Scales = AllScales + expert * scale_strides[0] + row * scale_strides[1]
-    loaded = ()
-    for step in tl.static_range(min(AHEAD, STEPS)):
-        loaded += (_load_blocks(Words, Scales, scale_strides, block + step * 4 * SPLITS, BLOCKS, PTX),)
-    if LEAD is not None and (GATED or Tiles is not None):
-        _prefetch_later_group(AllWords, AllScales, scale_strides, Indices, Tiles, N, K, EXPERTS, BANDS, LEAD, OVERLAP)
-    upper_bias = tl.load(Bias + expert * N + row, split == 0, 0.0).to(tl.float32)
-    lower_bias = tl.load(Bias + expert * N + row + 1, split == 0, 0.0).to(tl.float32)
-    if not GATED:
+        target = tl.load(Order + target, token < count, 0, cache_modifier=".cg")
+    expert = expert.to(tl.int64)
+    layer = (Words + expert * (SHAPE.n * SHAPE.k // 8), Scales + expert * scale_strides[0], scale_strides)
+    weights, biases = _start(layer, Bias + expert * SHAPE.n, first_block, thread < 32, SHAPE)
+    if not SHAPE.gated:
         follow(OVERLAP, EARLY=True)
-    elif Tiles is not None:
-        source = tl.load(Order + source) // TOP_K
+    Pairs += source // (SHAPE.top_k if SHAPE.gated else 1) * (SHAPE.k // 2)
 
-    Pairs += source * (K // 2)
     zero = tl.zeros(thread.shape, tl.float32)
-    sums = (zero, zero, zero, zero)
-    for step in tl.static_range(STEPS):
-        if step + AHEAD < STEPS:
-            loaded += (_load_blocks(Words, Scales, scale_strides, block + (step + AHEAD) * 4 * SPLITS, BLOCKS, PTX),)
-        sums = _multiply(loaded[step], Pairs, group < count, block + step * 4 * SPLITS, sums, BLOCKS, PTX)
+    inputs, sums = (), ()  # An item adds to the entry of `sums` of its number, and appends the result.
+    for item in tl.static_range(0, AHEAD, BANDS):
+        inputs += (_load_inputs(Pairs, column < count, first_block, item // BANDS, SHAPE),)
+    for _ in tl.static_range(BANDS):
+        sums += ((zero, zero, zero, zero),)
+    for item in tl.static_range(ITEMS):
+        if item + AHEAD < ITEMS:
+            if (item + AHEAD) % BANDS == 0:
+                inputs += (_load_inputs(Pairs, column < count, first_block, (item + AHEAD) // BANDS, SHAPE),)
+            weights += (_load_weights(layer, first_block, item + AHEAD, SHAPE),)
+        pin_loads(SHAPE.ptx)
+        inside = first_block + item // BANDS * 4 * SHAPE.splits < SHAPE.k // 32
+        sums += (_multiply(weights[item], inputs[item // BANDS], inside, sums[item], SHAPE.ptx),)
 
-    even = tl.join(sums[0] * HEADROOM + upper_bias, sums[2] * HEADROOM + lower_bias)
-    if Tiles is None:
-        if not GATED:
-            even = tl.where(routed[:, None], even * tl.load(Weights + first).to(tl.float32)[:, None], 0.0)
-        total = tl.sum(even.reshape(BANDS, SLOTS * SPLITS, 8, 4, 2), 1).reshape(BANDS * 8, 4, 2)
-        token = tl.arange(0, 4)[None, :]
-        target = tl.program_id(1) + token
-    else:
-        odd = tl.join(sums[1] * HEADROOM + upper_bias, sums[3] * HEADROOM + lower_bias)
-        both = tl.join(even, odd).permute(0, 2, 1)
-        total = tl.sum(both.reshape(BANDS, SPLITS, 8, TOKENS, 2), 1).reshape(BANDS * 8, TOKENS, 2)
-        token = tl.arange(0, TOKENS)[None, :]
-        target = first + token if GATED else tl.load(Order + first + token, token < count, 0)
-    upper, lower = total.split()
-    pair = first_row // 2 + tl.arange(0, BANDS * 8)[:, None]
-    wanted = (token < count) & (pair < N // 2)
-    if GATED:
-        tl.store(Out + target * (N // 2) + pair, swiglu(upper, lower, alpha, limit), wanted)
-    else:
-        tl.store(Out + target * N + 2 * pair, upper, wanted)
-        tl.store(Out + target * N + 2 * pair + 1, lower, wanted)
+    for band in tl.static_range(BANDS):
+        last, bias = sums[ITEMS + band], tl.join(biases[band][0], biases[band][1])
+        both = tl.join(tl.join(last[0], last[2]) * HEADROOM + bias, tl.join(last[1], last[3]) * HEADROOM + bias)
+        total = tl.sum(both.permute(0, 2, 1).reshape(SHAPE.splits, 8, COLUMNS, 2), 0)
+        _store(total, target, token < count, band, (Out, alpha, limit), SHAPE)

@@ -20,12 +20,27 @@ MOST_SLOTS = 8  # A lone token's down product has a group of warps for each rout
 
 
 class FewTiles(NamedTuple):
+    bands: int  # Of 16 rows, for each program.
+    splits: int  # Warps that share a band's inputs.
+    ahead: int  # How many loads of weights are on their way.
+    registers: int | None = None
+
+
+@dataclass(frozen=True)
+class FewShape:
+    """What the kernels in `few` are compiled for."""
+
+    n: int
+    k: int
+    experts: int
+    top_k: int
+    gated: bool
+    ptx: bool
+    slots: int
+    steps: int
     bands: int
     splits: int
     ahead: int
-    prefetch: int = 0
-    registers: int | None = None
-    lead: int | None = None
 
 
 class ManyTiles(NamedTuple):
@@ -64,7 +79,7 @@ class Routes(NamedTuple):
 
 
 def few_tiles(lone: bool, gated: bool) -> FewTiles:
-    return FewTiles(1, 4, 2) if not lone else FewTiles(1, 4, 6) if gated else FewTiles(1, 4, 3, 0, 64)
+    return FewTiles(1, 4, 2) if not lone else FewTiles(1, 4, 6) if gated else FewTiles(1, 4, 3, 64)
 
 
 def many_tiles(x: Tensor, load: float) -> ManyTiles:
@@ -111,12 +126,14 @@ def _few(
     tiles = few_tiles(routes is None, gated)
     slots = 1 if gated or routes else triton.next_power_of_2(top_k)
     groups = len(routes.tiles) if routes else top_k if gated else 1
+    steps = triton.cdiv(x.shape[1] // BLOCK, 4 * tiles.splits)
+    tiles = tiles._replace(ahead=min(tiles.ahead, steps * tiles.bands))
     launch(
-        few.moe_few_kernel, (triton.cdiv(n, tiles.bands * few.ROWS.value), groups),
-        x.view(torch.int32), layer.blocks.view(torch.int32), layer.scales, layer.bias, indices, weights,
-        *(routes or (None, None)), out, layer.scales.stride(), experts.alpha, experts.limit,
-        n, x.shape[1], count, top_k, gated, target_of(x.device).ptx * (1 + tiles.prefetch), tiles.bands, slots, tiles.splits, tiles.ahead, tiles.lead,
-        num_warps=tiles.bands * slots * tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
+        few.moe_few_kernel if routes else few.moe_lone_kernel, (triton.cdiv(n, tiles.bands * few.ROWS.value), groups),
+        x.view(torch.int32), layer.blocks.view(torch.int32), layer.scales, layer.scales.stride(), layer.bias,
+        *(routes or (indices, weights)), out, experts.alpha, experts.limit,
+        FewShape(n, x.shape[1], count, top_k, gated, target_of(x.device).ptx, slots, steps, *tiles[:3]),
+        num_warps=slots * tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
 
 
@@ -164,7 +181,7 @@ def plan(x: Tensor, indices: Tensor, experts: int) -> Routes | None:
     if not takes_few_path(x, load):
         tiles = many_tiles(x, load)
         return sort_routes(indices, experts, tiles.rows, tiles.extra_rows)
-    return None if len(x) == 1 and indices.numel() <= MOST_SLOTS else sort_routes(indices, experts, few.TOKENS.value)
+    return None if len(x) == 1 and indices.numel() <= MOST_SLOTS else sort_routes(indices, experts, few.COLUMNS.value)
 
 
 def run(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, routes: Routes | None) -> Tensor:

@@ -12,6 +12,15 @@ import triton.language as tl
 HEADROOM = tl.constexpr(2.0**32)
 FOLDED_EXPONENT = tl.constexpr(126 - 32)
 LOG2E = tl.constexpr(1.4426950408889634)
+# From a word and two scales to four pairs of bf16: each nibble of the low half with the same one of the high half.
+UNPACK = tl.constexpr(
+    """{ .reg .b32 a, b, c, d, h, z; mov.b32 z, 0x80008000; shr.u32 h, $4, 8;
+    and.b32 a, $4, 0x000f000f; and.b32 b, $4, 0x00f000f0; and.b32 c, h, 0x000f000f; and.b32 d, h, 0x00f000f0;
+    mul.lo.u32 a, a, 0x1040; mul.lo.u32 b, b, 0x104; mul.lo.u32 c, c, 0x1040; mul.lo.u32 d, d, 0x104;
+    and.b32 a, a, 0x81c081c0; and.b32 b, b, 0x81c081c0; and.b32 c, c, 0x81c081c0; and.b32 d, d, 0x81c081c0;
+    mov.b32 h, $5; fma.rn.bf16x2 $0, a, h, z; fma.rn.bf16x2 $1, b, h, z;
+    fma.rn.bf16x2 $2, c, h, z; fma.rn.bf16x2 $3, d, h, z; }"""
+)
 
 
 @triton.jit
@@ -40,12 +49,7 @@ def unpack_tile(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, TRICK:
         scales = folded_scale(scales).to(tl.int16)
         scales = tl.broadcast_to(scales[:, :, None], (N, BLOCKS, 8)).reshape(N, BLOCKS * 8)
         p0, p1, p2, p3 = tl.inline_asm_elementwise(
-            """{ .reg .b32 a, b, c, d, h, z; mov.b32 z, 0x80008000; shr.u32 h, $4, 8;
-            and.b32 a, $4, 0x000f000f; and.b32 b, $4, 0x00f000f0; and.b32 c, h, 0x000f000f; and.b32 d, h, 0x00f000f0;
-            mul.lo.u32 a, a, 0x1040; mul.lo.u32 b, b, 0x104; mul.lo.u32 c, c, 0x1040; mul.lo.u32 d, d, 0x104;
-            and.b32 a, a, 0x81c081c0; and.b32 b, b, 0x81c081c0; and.b32 c, c, 0x81c081c0; and.b32 d, d, 0x81c081c0;
-            mov.b32 h, $5; fma.rn.bf16x2 $0, a, h, z; fma.rn.bf16x2 $1, b, h, z;
-            fma.rn.bf16x2 $2, c, h, z; fma.rn.bf16x2 $3, d, h, z; }""",
+            UNPACK,
             "=r,=r,=r,=r,r,r",
             [words, scales],
             dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),

@@ -7,7 +7,7 @@ holds two bf16. Triton's interpreter runs the plain forms.
 import triton
 import triton.language as tl
 
-from .unpack import decode_nibble
+from .unpack import UNPACK, decode_nibble
 
 
 @triton.jit
@@ -31,10 +31,7 @@ def stream_16_bytes(Words: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
     """Four int32 of weights, which are read once and should not push activations out of L1."""
     if PTX:
         return tl.inline_asm_elementwise(
-            "ld.global.nc.L1::no_allocate.v4.b32 {$0, $1, $2, $3}, [$4];" if PTX == 1 else
-            "ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {$0, $1, $2, $3}, [$4];" if PTX == 2 else
-            "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];" if PTX == 3 else
-            "ld.global.nc.L1::evict_first.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];",
+            "ld.global.L1::no_allocate.v4.b32 {$0, $1, $2, $3}, [$4];",
             "=r,=r,=r,=r,l",
             [Words.to(tl.int64)],
             dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
@@ -43,6 +40,16 @@ def stream_16_bytes(Words: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
         )
     else:
         return tl.load(Words), tl.load(Words + 1), tl.load(Words + 2), tl.load(Words + 3)
+
+
+@triton.jit
+def pin_loads(PTX: tl.constexpr) -> None:
+    """Keep the loads before this point from being moved to their first use, as ptxas would to save registers.
+
+    The instruction only signals a profiler's counter, but ptxas moves no load across it.
+    """
+    if PTX:
+        tl.inline_asm_elementwise("pmevent 0;", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -56,25 +63,19 @@ def _high(pair: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _plain_pair(byte: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def _plain_pair(word: tl.tensor, scale: tl.tensor) -> tl.tensor:
     factor = _low(scale) * 2.0**-63 * 2.0**-63
-    low = (decode_nibble(byte) * factor).to(tl.int32, bitcast=True)
-    high = (decode_nibble(byte >> 4) * factor).to(tl.int32, bitcast=True)
+    low = (decode_nibble(word) * factor).to(tl.int32, bitcast=True)
+    high = (decode_nibble(word >> 16) * factor).to(tl.int32, bitcast=True)
     return ((low >> 16) & 0xFFFF) | (high & -65536)
 
 
 @triton.jit
 def unpack_word(word: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
-    """Eight weights over HEADROOM, as four pairs in order. `scale` is a pair of `folded_scale`."""
+    """Eight weights over HEADROOM, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7). `scale` is a pair of `folded_scale`."""
     if PTX:
         return tl.inline_asm_elementwise(
-            """{ .reg .b32 a, b, c, d, l, h, z; mov.b32 z, 0x80008000;
-            and.b32 l, $4, 0x0f0f0f0f; shr.u32 h, $4, 4; and.b32 h, h, 0x0f0f0f0f;
-            prmt.b32 a, l, h, 0x8480; prmt.b32 b, l, h, 0x8581; prmt.b32 c, l, h, 0x8682; prmt.b32 d, l, h, 0x8783;
-            mul.lo.u32 a, a, 0x1040; mul.lo.u32 b, b, 0x1040; mul.lo.u32 c, c, 0x1040; mul.lo.u32 d, d, 0x1040;
-            and.b32 a, a, 0x81c081c0; and.b32 b, b, 0x81c081c0; and.b32 c, c, 0x81c081c0; and.b32 d, d, 0x81c081c0;
-            mov.b32 h, $5; fma.rn.bf16x2 $0, a, h, z; fma.rn.bf16x2 $1, b, h, z;
-            fma.rn.bf16x2 $2, c, h, z; fma.rn.bf16x2 $3, d, h, z; }""",
+            UNPACK,
             "=r,=r,=r,=r,r,r",
             [word, scale],
             dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
@@ -84,9 +85,31 @@ def unpack_word(word: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tl.tupl
     else:
         return (
             _plain_pair(word, scale),
+            _plain_pair(word >> 4, scale),
             _plain_pair(word >> 8, scale),
-            _plain_pair(word >> 16, scale),
-            _plain_pair(word >> 24, scale),
+            _plain_pair(word >> 12, scale),
+        )
+
+
+@triton.jit
+def in_unpacked_order(x: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
+    """Eight inputs, paired as `unpack_word` pairs weights."""
+    if PTX:
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b, c; prmt.b32 a, $4, $6, 0x5410; prmt.b32 b, $4, $6, 0x7632; prmt.b32 c, $5, $7, 0x5410;
+            prmt.b32 $3, $5, $7, 0x7632; mov.b32 $0, a; mov.b32 $1, b; mov.b32 $2, c; }""",
+            "=r,=r,=r,=r,r,r,r,r",
+            [x[0], x[1], x[2], x[3]],
+            dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return (
+            (x[0] & 0xFFFF) | (x[2] << 16),
+            ((x[0] >> 16) & 0xFFFF) | (x[2] & -65536),
+            (x[1] & 0xFFFF) | (x[3] << 16),
+            ((x[1] >> 16) & 0xFFFF) | (x[3] & -65536),
         )
 
 

@@ -222,15 +222,15 @@ def test_pipeline_and_stop_strings_on_the_small_model():
 
 
 def test_sampled_tokens_follow_stocks_distribution(both):
-    """In bf16, through the shortlist, and at the second token, which comes from the decode step."""
-    ids, rows = tokens(1, 5), 4000
-    model = copy.deepcopy(both[0]).bfloat16()
+    """Through the shortlist, and at the second token, which comes from the decode step."""
+    ids, rows = tokens(1, 5), 8000
+    model, stock = both
     drawn = seeded(model, input_ids=ids, do_sample=True, top_k=4, num_return_sequences=rows, max_new_tokens=2)[:, 5:]
     first = int(drawn[:, 0].mode().values)
     settings = {"do_sample": True, "top_k": 4, "return_dict_in_generate": True, "output_scores": True, "max_new_tokens": 1}
-    expected = seeded(model, input_ids=torch.cat([ids, ids.new_tensor([[first]])], 1), **settings).scores[0][0].softmax(-1)
+    expected = seeded(stock, input_ids=torch.cat([ids, ids.new_tensor([[first]])], 1), **settings).scores[0][0].softmax(-1)
     counts = collections.Counter(drawn[drawn[:, 0] == first, 1].tolist())
-    assert sum(abs(count / counts.total() - expected[token]) for token, count in counts.items()) < 0.12
+    assert sum(abs(count / counts.total() - expected[token]) for token, count in counts.items()) < 0.08
 
 
 def assert_loop_is_accurate(model, stock, inputs, count):

@@ -19,6 +19,6 @@ def test_every_kernel_compiles_and_fits(target):
     assert result.returncode == 0, result.stderr[-3000:]
     compiled = re.findall(r"^(\w+) (\d+)$", result.stdout, re.MULTILINE)
     source = "".join(file.read_text() for file in Path(ops.__file__).parent.rglob("*.py"))
-    unused = set() if target.startswith("sm_") else {"moe_few_kernel"}  # It is written in PTX.
+    unused = set() if target.startswith("sm_") else {"moe_few_kernel", "moe_lone_kernel"}  # They are written in PTX.
     assert {name for name, _ in compiled} == set(re.findall(r"def (\w+_kernel)\(", source)) - unused
     assert [name for name, shared in compiled if int(shared) > 1024 * SHARED_KIB[target]] == []
