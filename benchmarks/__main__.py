@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import attention, chart, experts, layer, norm, training, whole
+from . import attention, batching, chart, experts, layer, norm, training, whole
 from .harness import OURS, Run
 
 SUITES = {
@@ -17,6 +17,7 @@ SUITES = {
     "step": whole.measure_step,
     "stock-compiled": whole.measure_stock_compiled,
     "120b": whole.measure_120b,
+    "batching": batching.measure,
     "training": training.measure,
     "experts": experts.measure,
     "attention": attention.measure,

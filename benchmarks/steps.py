@@ -28,7 +28,7 @@ def copy_rate(device: torch.device) -> float:
 def _name(kernel: str, previous: str) -> str:
     if kernel == "linear_kernel":
         return "o_proj" if previous.startswith("attention") else "lm_head"
-    if kernel == "moe_few_kernel":
+    if kernel == "moe_lone_kernel":
         return "experts, down" if previous == kernel else "experts, gate_up"
     return NAMES.get(kernel, "embedding, RoPE tables, sampling and gaps")
 

@@ -14,8 +14,8 @@ from transformers.generation import GenerationMode
 from ..log import NotFusedError
 from ..overrides import override
 from ..state import required_state
-from . import loops, request
-from .decoder import Engine
+from . import batching, loops, request
+from .decoder import engine_of
 
 # One call at a time on a device: capturing a CUDA graph takes over the device's random generator.
 _locks: dict[torch.device, threading.RLock] = collections.defaultdict(threading.RLock)
@@ -27,6 +27,8 @@ def install(model: Any) -> None:
     override(model, "_valid_auto_compile_criteria", _never_compile_again)
     override(model, "_optimize_model_for_decode", _keep_experts_implementation)
     override(model, "create_masks_for_generate", _leave_masks_to_the_graph)
+    override(model, "init_continuous_batching", batching.start)
+    override(model, "destroy_cached_continuous_batching_manager", batching.stop)
 
 
 def _keep_streamer(model: Any, stock: Callable[..., Any], custom_generate: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,9 +80,8 @@ def _sample(
     settings = logits_processor, stopping_criteria, generation_config
     try:
         wanted = request.read(model, input_ids, generation_config, synced_gpus, model_kwargs)
-        if "engine" not in state.compiled:
-            state.compiled["engine"] = Engine(model, state)
-        step = state.compiled["engine"].tracer.bind(model)
+        engine = engine_of(model, state)
+        step = engine.tracer.bind(model)
     except request.NeedsStockLoop as reason:
         state.log.loop = f"stock's loop, because {reason}"
     except NotFusedError as reason:
@@ -88,5 +89,5 @@ def _sample(
             raise
         state.log.loop = f"stock's loop, because {reason}"
     else:
-        return loops.run(state.compiled["engine"], step, wanted, *settings, streamer, state.log)
+        return loops.run(engine, step, wanted, *settings, streamer, state.log)
     return type(model)._sample(model, input_ids, *settings, synced_gpus, streamer, **model_kwargs)

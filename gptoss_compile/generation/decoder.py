@@ -110,3 +110,9 @@ class Engine:
         yield decoder
         if step.capturable and decoder.pools.nbytes <= LARGEST_KEPT:
             self.kept = key, decoder
+
+
+def engine_of(model: Any, state: State) -> Engine:
+    if "engine" not in state.compiled:
+        state.compiled["engine"] = Engine(model, state)
+    return state.compiled["engine"]

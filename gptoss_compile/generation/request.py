@@ -42,7 +42,7 @@ def _require(condition: Any, reason: str) -> None:
         raise NeedsStockLoop(reason)
 
 
-def _check_model(model: Any) -> None:
+def check_model(model: Any) -> None:
     every_module = torch.nn.modules.module
     _require(not every_module._global_forward_hooks, "there are global module hooks")
     _require(not every_module._global_forward_pre_hooks, "there are global module hooks")
@@ -86,7 +86,7 @@ def read(model: Any, input_ids: Tensor, config: Any, synced: bool, arguments: di
     _require(not (config.output_attentions or config.output_hidden_states), "attentions or hidden states are wanted")
     for name, value in arguments.items():
         _require(name in UNDERSTOOD or value is None or value is False, f"{name} was passed")
-    _check_model(model)
+    check_model(model)
 
     batch, given = input_ids.shape
     cache = _visible_cache(arguments.get(CACHE_ARGUMENT), config, batch)

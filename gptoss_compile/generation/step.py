@@ -4,6 +4,7 @@ It runs without Inductor: after the passes nearly all of it is our own kernels, 
 every size can be left open, and Dynamo's guards are checked once for each `generate` and not once for each token.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -119,7 +120,7 @@ class Step:
         return self.graph, [*map(_addresses, (*fixed, *self.model.get_input_embeddings().parameters()))]
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, wanted: Tensor, keys: dict[str, Keys], caches: dict[str, Tensor]
+        self, tokens: Tensor, positions: Tensor, wanted: Tensor, keys: dict[str, Keys], caches: Mapping[str, Iterable[Tensor]]
     ) -> Tensor:
         """Logits [B, wanted, vocabulary]. For each kind of layer, `caches` has [layers, 2, B, H_kv, slots, D]."""
         config, layers = self.model.config, {kind: iter(cache) for kind, cache in caches.items()}

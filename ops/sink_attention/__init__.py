@@ -74,15 +74,18 @@ def _check(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: Mask) -> None:
             raise ValueError(f"{op}: there is no gradient for bias; detach it")
 
 
-def _uses_kernels(q: Tensor, k: Tensor) -> bool:
+def uses_kernels(q: Tensor, k: Tensor) -> bool:
     return has_kernels(q) and q.shape[-1] <= LARGEST_KERNEL_HEAD and q.numel() > 0 and k.numel() > 0
 
 
+def empty_result(q: Tensor) -> Tensor:
+    """It lies in memory as [B, L, H, D], as the output projection reads it."""
+    _, heads, queries, head_size = q.shape
+    return q.new_empty_strided(q.shape, (queries * heads * head_size, head_size, heads * head_size, 1))
+
+
 def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The result lies in memory as [B, L, H, D], as the output projection reads it."""
-    batch, heads, queries, head_size = q.shape
-    out = q.new_empty_strided(q.shape, (queries * heads * head_size, head_size, heads * head_size, 1))
-    return out, q.new_empty((batch, heads, queries), dtype=torch.float32)
+    return empty_result(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 @torch.library.custom_op("gptoss::_sink_attention_forward", mutates_args=())
@@ -102,7 +105,7 @@ def _forward(
     """The result, and each row's base-2 log-sum-exp. Only the kernels need that: the portable form gives zeros."""
     mask = Mask(causal, window, key_start, key_end, key_mask, bias)
     out, lse = _outputs(q)
-    if _uses_kernels(q, k):
+    if uses_kernels(q, k):
         from . import kernels
 
         kernels.forward(q, k, v, sinks, scale, mask, out, lse)
@@ -131,7 +134,7 @@ def _backward(
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     mask = Mask(causal, window, key_start, key_end, key_mask, bias)
-    if _uses_kernels(q, k):
+    if uses_kernels(q, k):
         from . import kernels
 
         return kernels.backward(d_out, out, lse, q, k, v, sinks, scale, mask)

@@ -115,10 +115,15 @@ def _decode(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, mask: 
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     if splits > 1:
-        launch(
-            attention_merge_kernel, (tokens, heads), parts, part_lse, out, lse, queries, splits,
-            heads, head, constants["BLOCK_D"], MOST_SPLITS, num_warps=2,
-        )  # fmt: skip
+        merge(parts, part_lse, out, lse)
+
+
+def merge(parts: Tensor, part_lse: Tensor, out: Tensor, lse: Tensor) -> None:
+    tokens, heads, splits, head = parts.shape
+    launch(
+        attention_merge_kernel, (tokens, heads), parts, part_lse, out, lse, out.shape[2], splits,
+        heads, head, triton.next_power_of_2(head), MOST_SPLITS, num_warps=2,
+    )  # fmt: skip
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, mask: Mask, out: Tensor, lse: Tensor) -> None:

@@ -55,6 +55,9 @@ def run_ops(dtype):
             weights, angles = [empty(n, WIDTH) for n in (4096, 512, 512)], empty(1, tokens, 32)
             op._qkv_rope_store(x[None], weights, [empty(len(w)) for w in weights], angles, angles, cache, cache, slots)
             op._rope_store(q, q[..., :512], q[..., :512], angles, angles, cache, cache, slots)
+            pages, new, heads = empty(512, 8, 64), empty(1, 8, tokens, 64), q.unflatten(2, (64, 64)).transpose(1, 2)
+            for window in (None, 128) if tokens == 64 else ():
+                op._paged_attention(heads, new, new, empty(64), 0.1, pages, pages, *[slots[0]] * 4, 256, window)
             op._linear(q, empty(WIDTH, 4096), x[0])
             op._norm_route(x, x, x[0], 1e-5, empty(32, WIDTH), empty(32), 4)
         if tokens == 64:

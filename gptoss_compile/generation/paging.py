@@ -1,0 +1,71 @@
+"""transformers' paged cache, as `_paged_attention` reads it. The private names of that cache are used here.
+
+Stock lists the slot of every earlier token for every step, in Python: with 512 requests that takes several times as
+long as the model. We have it list each request's pages instead.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Group(NamedTuple):
+    """Layers whose pages are allocated together."""
+
+    allocator: Any
+    size: int  # Slots in a page.
+    stride: int  # Slots from one page's number to the next.
+    window: int | None
+
+    def slots(self, pages: list[int], count: int) -> list[int]:
+        return [pages[place // self.size] * self.stride + place % self.size for place in range(count)]
+
+
+def _check_layout(group: Group) -> None:
+    """Against where stock writes a made-up request, since a later transformers may lay its pages out differently."""
+    count, name = group.window or 2 * group.size, __name__
+    pages = group.allocator.block_table[name] = list(range(count // group.size + 9, 7, -1))
+    try:
+        if group.allocator.get_write_indices(name, group.window or 0, count) != group.slots(pages, count):
+            raise RuntimeError("gptoss_compile does not know this transformers' paged cache: restore the model first")
+    finally:
+        del group.allocator.block_table[name]
+
+
+class Layout:
+    def __init__(self, cache: Any, layers: int) -> None:
+        self.layers: list[tuple[int, Tensor, Tensor]]  # Each one's group, keys and values.
+        if hasattr(cache, "group_cache_managers"):  # transformers 5.17
+            sized = [(allocator, cache.block_size, cache.block_size) for allocator in cache.group_cache_managers]
+            places = [cache.layer_index_to_group_indices[layer] for layer in range(layers)]
+            self.layers = [(group, cache.key_cache[place], cache.value_cache[place]) for group, place in places]
+        else:
+            sized = [(a, a.tokens_per_page, a.block_physical_stride) for a in cache.cache_allocators.values()]
+            owners = [cache.layer_to_allocator[layer] for layer in range(layers)]
+            self.layers = [(owner.index, *owner._kv_token_views[layer]) for layer, owner in enumerate(owners)]
+        self.groups = [Group(*sizes, getattr(sizes[0], "sliding_window", None)) for sizes in sized]
+        for group in self.groups:
+            _check_layout(group)
+
+    def list_pages(self, request: str, past: int, count: int, reads: Any, writes: list[list[int]]) -> None:
+        """Takes the place of the cache's `extend_read_and_write_indices`."""
+        for number, (allocator, size, _, window) in enumerate(self.groups):
+            writes[number] += allocator.get_write_indices(request, past, count)
+            if reads is not None:
+                reads[number] += allocator.block_table[request][: -(-min(past, window or past) // size)]
+
+    def tables(self, positions: Tensor, bounds: Tensor, reads: list[Tensor]) -> list[tuple[Any, ...]]:
+        """For each group, `_paged_attention`'s arguments from `starts` on. `bounds` cuts the tokens into requests.
+
+        Tokens after the last request are padding. Each becomes a request of its own.
+        """
+        token = torch.arange(len(positions), device=positions.device)
+        bounds, real = bounds.long(), token < bounds[-1]
+        first = torch.where(real, bounds[torch.searchsorted(bounds, token, right=True) - 1], token)
+        past, tables = positions[first] * real, []
+        for (_, size, stride, window), pages in zip(self.groups, reads, strict=True):
+            counts = ((past.clamp(max=window) if window else past) + (size - 1)) // size * (first == token)
+            starts = pages * stride if len(pages) else token  # A kernel cannot be given an empty tensor.
+            tables.append((starts, first, past, (counts.cumsum(0) - counts)[first], size, window))
+        return tables

@@ -1,0 +1,71 @@
+import pytest
+import torch
+from helpers import DEVICE, compiles, pair, small_stock, tokens
+from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
+
+from gptoss_compile import from_pretrained, report
+from gptoss_compile.cli import SMALL_MODEL, TEXT
+from gptoss_compile.ops import paged_attention
+
+
+def answers(model, prompts, count, cache=None, **settings):
+    page = "page_size" if "page_size" in ContinuousBatchingConfig.__dataclass_fields__ else "block_size"
+    cache = ContinuousBatchingConfig(**{page: 16, "num_blocks": 64, "max_batch_tokens": 32} | (cache or {}))
+    config = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
+    return [output.generated_tokens for output in model.generate_batch(prompts, config, cache, **settings).values()]
+
+
+def one_by_one(model, prompts, count):
+    settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+    return [model.generate(torch.tensor([p], device=DEVICE), **settings)[0, len(p) :].tolist() for p in prompts]
+
+
+@pytest.fixture
+def paged_calls(monkeypatch):
+    """The profiler does not follow the manager's thread."""
+    calls, stock = [], paged_attention.Pages
+    monkeypatch.setattr(paged_attention, "Pages", lambda *parts: calls.append(1) or stock(*parts))
+    return calls
+
+
+def test_the_small_model_gives_stocks_results(paged_calls):
+    model, stock = from_pretrained(SMALL_MODEL, dtype=torch.float32, device_map=DEVICE), small_stock(dtype=torch.float32)
+    text = AutoTokenizer.from_pretrained(SMALL_MODEL)(TEXT).input_ids
+    prompts = [text[:3], text[5:14], text[20:40], text[10:100]]
+    assert answers(model, prompts, 40) == answers(stock, prompts, 40) == one_by_one(model, prompts, 40)
+    assert paged_calls and not report(model).misses and compiles(model) == 1
+
+
+@pytest.mark.parametrize(
+    ("cache", "settings"),
+    [
+        ({"num_blocks": 12}, {}),  # Too few, so requests are evicted and run again.
+        ({"max_requests_per_batch": 2}, {"layer_types": ["sliding_attention"] * 2, "sliding_window": 20}),
+        ({"max_batch_tokens": 40}, {"layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_schedules_and_layer_kinds(cache, settings, paged_calls):
+    model, stock = pair(**settings)
+    prompts = [tokens(1, length)[0].tolist() for length in (3, 9, 20, 45, 1)]
+    prompts.append(prompts[3][:40])  # Shares its pages, where every layer is full.
+    assert answers(model, prompts, 20, cache) == one_by_one(stock, prompts, 20)
+    assert paged_calls and report(model).loop == "continuous batching, on the generation step"
+
+
+def test_a_kept_manager_sees_new_weights():
+    (model, stock), prompts = pair(), [[5, 6, 7], [8] * 12]
+    for change in ("none", "in place", "replaced"):
+        for head in (model.lm_head, stock.lm_head) if change != "none" else ():
+            rolled = head.weight.detach().roll(1, 0)
+            head.weight = torch.nn.Parameter(rolled if change == "replaced" else head.weight.detach().copy_(rolled))
+        assert answers(model, prompts, 6, persistent_manager=True) == one_by_one(stock, prompts, 6)
+    model.destroy_cached_continuous_batching_manager()
+
+
+def test_hooks_fire_on_stocks_attention(paged_calls):
+    (model, stock), prompts, seen = pair(), [[5, 6, 7], [8] * 12], []
+    model.model.layers[1].register_forward_hook(lambda *_: seen.append(1))
+    with pytest.warns(UserWarning, match="stock's attention, because model.layers.1 has a hook"):
+        assert answers(model, prompts, 4) == one_by_one(stock, prompts, 4)
+    assert len(seen) >= 4 and not paged_calls
+    assert one_by_one(model, prompts, 4) == one_by_one(stock, prompts, 4)
