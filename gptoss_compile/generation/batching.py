@@ -45,9 +45,11 @@ def _with_attention_as_argument(step: Step) -> Step:
 
 def _forward(step: Step, input_ids: Tensor, position_ids: Tensor, cache: Any, **batch: Any) -> Any:
     """The graph stores each layer's new keys and values in one scratch cache, from which they go to their pages."""
-    model, layout = step.model, getattr(cache, LAYOUT, None)
-    if layout is None:  # The manager is finding out the shapes of the keys.
-        return model(input_ids=input_ids, position_ids=position_ids, cache=cache, **batch)
+    config, layout = step.model.config, getattr(cache, LAYOUT, None)
+    shape = 2, 1, config.num_key_value_heads, input_ids.shape[1], config.head_dim
+    scratch = input_ids.new_empty(shape, dtype=step.model.dtype)
+    if layout is None:  # The manager only wants to see the shapes of the keys and values.
+        return [cache.update(*scratch, layer, {}) for layer in range(config.num_hidden_layers)]
     positions, layers = position_ids.long(), iter(layout.layers)
     tables = layout.tables(positions[0], batch["cu_seq_lens_q"], batch["read_index"])
 
@@ -58,8 +60,6 @@ def _forward(step: Step, input_ids: Tensor, position_ids: Tensor, cache: Any, **
             pages.index_copy_(0, batch["write_index"][group], new[0].transpose(0, 1))
         return result
 
-    _, heads, size = (like := layout.layers[0][1]).shape
-    scratch = like.new_empty(2, 1, heads, input_ids.shape[1], size)
     slots = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
     keys, caches = (dict.fromkeys(LAYER_KINDS, x) for x in (Keys(slots, slots, slots), itertools.repeat(scratch)))
     step = replace(step, arguments=[*step.arguments, attend])
