@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerationMode
+from transformers.generation import GenerationConfig, GenerationMode
 
 from ..log import NotFusedError
 from ..overrides import override
@@ -57,7 +57,9 @@ def _generate(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) 
         if given.get("custom_generate") is not None:
             log.loop = "the custom_generate that was passed"
             return stock(*args, **kwargs)
-        config, _ = model._prepare_generation_config(given.get("generation_config"), **given.get("kwargs", {}))
+        # Given a config, stock skips a check that takes milliseconds. It makes that check below.
+        config, _ = model._prepare_generation_config(given.get("generation_config") or GenerationConfig())
+        config.update(**given.get("kwargs", {}))
         mode = config.get_generation_mode(given.get("assistant_model"))
         if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
             log.loop = f"stock's loop, because the mode is {mode.value}"

@@ -1,48 +1,58 @@
 """Choosing and launching the kernels of the generation step's ops."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 from torch import Tensor
 
+from .. import warp
 from ..add_rms_norm.kernel import WIDEST_BLOCK
 from ..launch import dot_precision, launch
 from ..target import target_of
 from .projection import linear_kernel, qkv_kernel, rope_store_kernel
 from .router import norm_logits_kernel, top_k_kernel
 
-LARGEST_PREFETCH = 32 << 20  # Bytes of weights that L2 can hold until they are read.
+LARGE = 32 << 20  # Bytes of weights that give every processor many tiles, as lm_head does.
 
 
-class Tiles(NamedTuple):
+@dataclass(frozen=True)
+class Tiles:
     tokens: int
     rows: int
     depth: int
     warps: int
     stages: int
-    prefetch: bool = True
+    precision: str = "ieee"
+    ptx: bool = True
 
 
-def projection_tiles(x: Tensor, weight_bytes: int) -> Tiles:
-    tokens = x.shape[:-1].numel()
+def _takes_few_path(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and target_of(x.device).ptx
+
+
+def projection_tiles(x: Tensor, weights: list[Tensor]) -> Tiles:
+    tokens, target, large = x.shape[:-1].numel(), target_of(x.device), sum(w.nbytes for w in weights) > LARGE
     if tokens == 1:
-        return Tiles(1, 4, 1024, 4, 1, False)
+        return Tiles(1, 4, 1024, 4, 1)
+    aligned = x.shape[-1] % 8 == 0 and all(t.data_ptr() % 16 == 0 for t in (x, *weights))
+    if tokens <= warp.COLUMNS.value and _takes_few_path(x) and aligned and not large:
+        return Tiles(warp.COLUMNS.value, warp.ROWS.value, 0, 8, 4, ptx=target.ptx)
     block = 16 if tokens <= 16 else 64
-    if x.dtype == torch.float32 or not target_of(x.device).hopper:
-        return Tiles(block, 32, 64, 4, 2, False)
-    if weight_bytes > LARGEST_PREFETCH:
-        return Tiles(block, 64, 128, 4, 4, False)
+    if x.dtype == torch.float32 or not target.hopper:
+        return Tiles(block, 32, 64, 4, 2, dot_precision(x.dtype))
+    if large:
+        return Tiles(block, 64, 128, 4, 4)
     return Tiles(block, 64, 256, 4, 4) if block == 16 else Tiles(block, 64, 128, 4, 5)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    n, k = weight.shape
-    out, tiles = x.new_empty(*x.shape[:-1], n), projection_tiles(x, weight.nbytes)
+    x, (n, k) = x.contiguous(), weight.shape
+    out, tiles = x.new_empty(*x.shape[:-1], n), projection_tiles(x, [weight])
     launch(
-        linear_kernel, (triton.cdiv(n, tiles.rows),), x.contiguous(), weight, bias, out, x.numel() // k,
-        n, k, dot_precision(x.dtype), *tiles[:3], tiles.prefetch, num_warps=tiles.warps, num_stages=tiles.stages,
+        linear_kernel, (triton.cdiv(n, tiles.rows),), x, weight, bias, out, x.numel() // k, n, k, tiles,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
 
@@ -75,13 +85,14 @@ def qkv_rope_store(
     slots: Tensor,
 ) -> Tensor:
     out, (_, kv_heads, _, head) = x.new_empty(*x.shape[:-1], len(weights[0])), keys.shape
-    tiles, heads = projection_tiles(x, sum(w.nbytes for w in weights)), len(weights[0]) // head
-    rows = math.gcd(tiles.rows, head)
+    x, heads = x.contiguous(), len(weights[0]) // head
+    tiles = projection_tiles(x, weights)
+    tiles = replace(tiles, rows=math.gcd(tiles.rows, head))
     launch(
-        qkv_kernel, (head // rows, heads + 2 * kv_heads), x.contiguous(), tuple(weights),
+        qkv_kernel, (head // tiles.rows, heads + 2 * kv_heads), x, tuple(weights),
         None if biases[0] is None else tuple(biases), *_targets(out, cos, sin, keys, values, slots),
-        x.shape[1], slots.numel(), heads, kv_heads, head, x.shape[2], dot_precision(x.dtype),
-        tiles.tokens, rows, tiles.depth, tiles.prefetch, num_warps=tiles.warps, num_stages=tiles.stages,
+        x.shape[1], slots.numel(), heads, kv_heads, head, x.shape[2], tiles,
+        num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
 

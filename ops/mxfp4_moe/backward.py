@@ -1,55 +1,10 @@
-"""The expert kernels for gradients: the product with a transposed weight, and SwiGLU's derivative."""
+"""The kernel for SwiGLU's derivative."""
 
 import triton
 import triton.language as tl
 
 from ..launch import follow
-from .routing import load_tile
-from .unpack import HEADROOM, LOG2E, unpack_tile
-
-
-@triton.jit
-def moe_transposed_kernel(
-    X: tl.tensor,
-    Words: tl.tensor,
-    Scales: tl.tensor,
-    scale_strides: tl.tuple,
-    Order: tl.tensor,
-    Tiles: tl.tensor,
-    Out: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    SHARING: tl.constexpr,
-    TRICK: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """Out[route] [K] is X[route // SHARING] [N] times its expert's weight [N, K]."""
-    COLUMN_TILES: tl.constexpr = (K + COLUMNS - 1) // COLUMNS
-    follow(OVERLAP)
-    expert, first, count = load_tile(Tiles, tl.program_id(0) // COLUMN_TILES)
-    if count == 0:
-        return
-    column, row, n = tl.program_id(0) % COLUMN_TILES * COLUMNS, tl.arange(0, ROWS), tl.arange(0, DEPTH)
-    route = tl.load(Order + first + tl.minimum(row, count - 1)).to(tl.int64)
-    word, block = column // 4 + tl.arange(0, COLUMNS // 4), column // 32 + tl.arange(0, COLUMNS // 32)
-    X += (route // SHARING)[:, None] * N + n[None, :]
-    Words += (expert.to(tl.int64) * N + n[:, None]) * (K // 4) + word[None, :]
-    Scales += expert.to(tl.int64) * scale_strides[0] + n[:, None] * scale_strides[1] + block[None, :] * scale_strides[2]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for done in range(0, N, DEPTH):
-        inside = n < (N - done if N % DEPTH else DEPTH)
-        words = tl.load(Words + done * (K // 4), inside[:, None] & (word < K // 4)[None, :], 0)
-        scales = tl.load(Scales + done * scale_strides[1], inside[:, None] & (block < K // 32)[None, :], 0)
-        weights = unpack_tile(words, scales, X.dtype.element_ty, TRICK)
-        total = tl.dot(tl.load(X + done, inside[None, :], 0.0), weights, total, input_precision=PRECISION)
-    result = (total * (HEADROOM if TRICK else 1.0)).to(Out.dtype.element_ty)
-    in_natural_order = result.reshape(ROWS, COLUMNS // 32, 4, 8).permute(0, 1, 3, 2).reshape(ROWS, COLUMNS)
-    k = column + tl.arange(0, COLUMNS)
-    tl.store(Out + route[:, None] * K + k[None, :], in_natural_order, (row < count)[:, None] & (k < K)[None, :])
+from .unpack import LOG2E
 
 
 @triton.jit

@@ -13,12 +13,9 @@ import triton
 import triton.language as tl
 
 from ..launch import follow
+from ..warp import COLUMNS, ROWS, load_16_bytes, mma, pin_loads, stream_16_bytes
 from .routing import load_tile
-from .unpack import HEADROOM, folded_scale, swiglu
-from .warp import in_unpacked_order, load_16_bytes, mma, pin_loads, stream_16_bytes, unpack_word
-
-ROWS = tl.constexpr(16)
-COLUMNS = tl.constexpr(8)
+from .unpack import HEADROOM, folded_scale, in_unpacked_order, swiglu, unpack_word
 
 
 @triton.jit

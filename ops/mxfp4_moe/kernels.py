@@ -51,6 +51,7 @@ class ManyTiles(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ class Shape:
 
     n: int
     k: int
-    top_k: int
+    sharing: int  # Routes for each row of the input, or 0 if it has a row for each, in sorted order.
     gated: bool
+    transposed: bool
     trick: bool
     tma: bool
     precision: str
@@ -79,7 +81,9 @@ class Routes(NamedTuple):
 
 
 def few_tiles(lone: bool, gated: bool) -> FewTiles:
-    return FewTiles(1, 4, 2) if not lone else FewTiles(1, 4, 6) if gated else FewTiles(1, 4, 3, 64)
+    if lone:
+        return FewTiles(1, 4, 6) if gated else FewTiles(1, 2, 4)
+    return FewTiles(1, 4, 3 if gated else 2)
 
 
 def many_tiles(x: Tensor, load: float) -> ManyTiles:
@@ -137,21 +141,33 @@ def _few(
     )  # fmt: skip
 
 
-def many(x: Tensor, top_k: int, routes: Routes, experts: Experts, gated: bool, tiles: ManyTiles, out: Tensor) -> None:
-    layer, target = experts.gate_up if gated else experts.down, target_of(x.device)
-    n, k, words, scales = layer.bias.shape[1], x.shape[1], layer.blocks.view(torch.int16), layer.scales
+def many(
+    x: Tensor,
+    sharing: int,
+    routes: Routes,
+    layer: Projection,
+    tiles: ManyTiles,
+    out: Tensor,
+    activation: tuple[float, float] | None = None,
+    transposed: bool = False,
+) -> Tensor:
+    """`activation` is SwiGLU's alpha and limit. A transposed product goes from the layer's outputs to its inputs."""
+    target, scales, (count, rows, blocks, _) = target_of(x.device), layer.scales, layer.blocks.shape
+    words, n = (layer.blocks, blocks * BLOCK) if transposed else (layer.blocks.view(torch.int16), rows)
     trick = x.dtype == torch.bfloat16 and target.ptx
     # Triton pipelines a load as small as the scales' only through the copy engine.
     tma = trick and target.hopper and scales.mT.is_contiguous() and scales.data_ptr() % 16 == 0
     if tma:
-        words = TensorDescriptor.from_tensor(words.view(-1, k // 4), [tiles.columns, tiles.depth // 4])
-        scales = TensorDescriptor.from_tensor(scales.mT.view(-1).view(-1, k // BLOCK, n), [1, tiles.depth // BLOCK, tiles.columns])
+        down, across = (tiles.depth, tiles.columns) if transposed else (tiles.columns, tiles.depth)
+        words = TensorDescriptor.from_tensor(words.view(count * rows, -1), [down, across // 2 // words.element_size()])
+        scales = TensorDescriptor.from_tensor(scales.mT.view(-1).view(count, blocks, rows), [1, across // BLOCK, down])
     launch(
         moe_many_kernel, (triton.cdiv(n, tiles.columns) * len(routes.tiles),),
-        x, words, scales, layer.scales.stride(), layer.bias, *routes, out, experts.alpha, experts.limit,
-        Shape(n, k, top_k, gated, trick, tma, dot_precision(x.dtype), *tiles[:5]),
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        x, words, scales, layer.scales.stride(), layer.bias, *routes, out, *(activation or (0.0, 0.0)),
+        Shape(n, x.shape[1], sharing, bool(activation), transposed, trick, tma, dot_precision(x.dtype), *tiles[:5]),
+        num_warps=tiles.warps, num_stages=tiles.stages, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
+    return out
 
 
 def in_plane_order(x: Tensor) -> Tensor:
@@ -193,8 +209,8 @@ def run(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, routes: R
         _few(hidden, indices, weights, routes, experts, False, results)
     else:
         tiles = many_tiles(x, indices.numel() / count)
-        many(in_plane_order(x), top_k, routes, experts, True, tiles, hidden)
-        many(hidden, top_k, routes, experts, False, tiles, results)
+        many(in_plane_order(x), top_k, routes, experts.gate_up, tiles, hidden, (experts.alpha, experts.limit))
+        many(hidden, 0, routes, experts.down, tiles, results)
     return sum_routes(results, indices, weights, count) if routes else results
 
 

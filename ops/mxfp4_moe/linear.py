@@ -23,8 +23,7 @@ def mxfp4_linear(x: Tensor, indices: Tensor, blocks: Tensor, scales: Tensor, tra
     if has_kernels(x) and x.numel():
         from . import training
 
-        multiply = training.transposed_product if transposed else training.product
-        return multiply(x.contiguous(), indices.contiguous(), layer, out)
+        return training.product(x.contiguous(), indices.contiguous(), layer, transposed, out)
     with without_autocast(x):
         return reference.product(x, indices, layer, transposed, out)
 

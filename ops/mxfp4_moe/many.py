@@ -9,15 +9,15 @@ import triton.language as tl
 
 from ..launch import follow
 from .routing import load_tile
-from .unpack import HEADROOM, swiglu, to_plane_order, unpack_tile
+from .unpack import HEADROOM, swiglu, to_plane_order, unpack_tile, unpack_transposed
 
 
 @triton.jit
 def _inputs(X: tl.tensor, Order: tl.tensor, position: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """Pointers to the first inputs of the routes at `position` in the sorted order."""
     row = tl.minimum(position, end - 1)
-    if SHAPE.gated:
-        row = tl.load(Order + row) // SHAPE.top_k
+    if SHAPE.sharing:
+        row = tl.load(Order + row) // SHAPE.sharing
     return X + row.to(tl.int64)[:, None] * SHAPE.k + tl.arange(0, SHAPE.depth)[None, :]
 
 
@@ -28,7 +28,11 @@ def _finish(
     COLUMNS: tl.constexpr = total.shape[0]
     Order, Out, alpha, limit = outputs
     wanted, column = position < tile[2], tile[3]
-    total = (total * (HEADROOM if SHAPE.trick else 1.0) + bias[:, None]).T
+    total *= HEADROOM if SHAPE.trick else 1.0
+    if SHAPE.transposed:
+        total = total.reshape(COLUMNS // 16, 2, 8, position.shape[0]).permute(0, 2, 1, 3).reshape(total.shape).T
+    else:
+        total = (total + bias[:, None]).T
     if SHAPE.gated:
         gate, up = total.reshape(position.shape[0], COLUMNS // 2, 2).split()
         hidden = to_plane_order(swiglu(gate, up, alpha, limit).to(Out.dtype.element_ty))
@@ -39,6 +43,48 @@ def _finish(
         unit = column + tl.arange(0, COLUMNS)
         at = tl.load(Order + position, wanted).to(tl.int64)[:, None] * SHAPE.n + unit[None, :]
         tl.store(Out + at, total, wanted[:, None] & (unit < SHAPE.n)[None, :])
+
+
+@triton.jit
+def _weights(
+    layer: tl.tuple, tile: tl.tuple, n: tl.tensor, done: tl.tensor, DTYPE: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """[columns, depth], for the outputs `n` and the inputs from `done`."""
+    DEPTH: tl.constexpr = SHAPE.depth
+    Words, Scales, strides, _ = layer
+    expert, column = tile[0], tile[3]
+    if SHAPE.tma:
+        words = Words.load([expert * SHAPE.n + column, done // 4])
+        scales = Scales.load([expert, done // 32, column]).reshape(DEPTH // 32, SHAPE.columns).T
+    else:
+        left = SHAPE.k - done if SHAPE.k % DEPTH else DEPTH
+        word, block = tl.arange(0, DEPTH // 4), tl.arange(0, DEPTH // 32)
+        Words += (expert.to(tl.int64) * SHAPE.n + n[:, None]) * (SHAPE.k // 4)
+        Scales += expert.to(tl.int64) * strides[0] + n[:, None] * strides[1]
+        words = tl.load(Words + done // 4 + word[None, :], (word < left // 4)[None, :], 0)
+        scales = tl.load(Scales + (done // 32 + block[None, :]) * strides[2], block < left // 32, 0)
+    return unpack_tile(words, scales, DTYPE, SHAPE.trick)
+
+
+@triton.jit
+def _transposed_weights(
+    layer: tl.tuple, tile: tl.tuple, done: tl.tensor, DTYPE: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """As `_weights`, where the product's inputs are the layer's outputs."""
+    COLUMNS: tl.constexpr = SHAPE.columns
+    Bytes, Scales, strides, _ = layer
+    expert, column = tile[0], tile[3]
+    if SHAPE.tma:
+        pairs = Bytes.load([expert * SHAPE.k + done, column // 2]).T
+        scales = Scales.load([expert, column // 32, done]).reshape(COLUMNS // 32, SHAPE.depth)
+    else:
+        row = tl.minimum(done + tl.arange(0, SHAPE.depth), SHAPE.k - 1)[None, :]
+        pair, block = column // 2 + tl.arange(0, COLUMNS // 2), column // 32 + tl.arange(0, COLUMNS // 32)
+        Bytes += (expert.to(tl.int64) * SHAPE.k + row) * (SHAPE.n // 2)
+        Scales += expert.to(tl.int64) * strides[0] + row * strides[1]
+        pairs = tl.load(Bytes + pair[:, None], (pair < SHAPE.n // 2)[:, None], 0)
+        scales = tl.load(Scales + block[:, None] * strides[2], (block < SHAPE.n // 32)[:, None], 0)
+    return unpack_transposed(pairs, scales, DTYPE, SHAPE.trick)
 
 
 @triton.jit
@@ -55,11 +101,9 @@ def _product(
     K: tl.constexpr = SHAPE.k
     COLUMNS: tl.constexpr = SHAPE.columns
     DEPTH: tl.constexpr = SHAPE.depth
-    Words, Scales, scale_strides, Bias = layer
     expert, first, end, column = tile
     n = tl.max_contiguous(tl.multiple_of((column + tl.arange(0, COLUMNS)) % N, 32), 32)
-    k, word, block = tl.arange(0, DEPTH), tl.arange(0, DEPTH // 4), tl.arange(0, DEPTH // 32)
-    position = first + tl.arange(0, ROWS)
+    k, position = tl.arange(0, DEPTH), first + tl.arange(0, ROWS)
     Inputs = _inputs(X, outputs[0], position, end, SHAPE)
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     if EXTRA:
@@ -69,22 +113,17 @@ def _product(
 
     for done in range(0, K, DEPTH):
         left = K - done if K % DEPTH else DEPTH
-        if SHAPE.tma:
-            words = Words.load([expert * N + column, done // 4])
-            scales = Scales.load([expert, done // 32, column]).reshape(DEPTH // 32, COLUMNS).T
+        if SHAPE.transposed:
+            weights = _transposed_weights(layer, tile, done, X.dtype.element_ty, SHAPE)
         else:
-            WordRows = Words + (expert.to(tl.int64) * N + n[:, None]) * (K // 4)
-            ScaleRows = Scales + expert.to(tl.int64) * scale_strides[0] + n[:, None] * scale_strides[1]
-            words = tl.load(WordRows + done // 4 + word[None, :], (word < left // 4)[None, :], 0)
-            scales = tl.load(ScaleRows + (done // 32 + block[None, :]) * scale_strides[2], block < left // 32, 0)
-        weights = unpack_tile(words, scales, X.dtype.element_ty, SHAPE.trick)
+            weights = _weights(layer, tile, n, done, X.dtype.element_ty, SHAPE)
         x = tl.load(Inputs + done, (k < left)[None, :], 0.0)
         total = tl.dot(weights, x.T, total, input_precision=SHAPE.precision)
         if EXTRA:
             extra_x = tl.load(ExtraInputs + done, (k < left)[None, :], 0.0)
             extra_total = tl.dot(weights, extra_x.T, extra_total, input_precision=SHAPE.precision)
 
-    bias = tl.load(Bias + expert * N + n).to(tl.float32)
+    bias = 0.0 if SHAPE.transposed else tl.load(layer[3] + expert * N + n).to(tl.float32)
     _finish(total, bias, position, tile, outputs, SHAPE)
     if EXTRA:
         _finish(extra_total, bias, extra_position, tile, outputs, SHAPE)
@@ -105,9 +144,9 @@ def moe_many_kernel(
     SHAPE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """If gated, from tokens to hidden rows in sorted order; else from those to a row for each route.
+    """If gated, it writes hidden rows in sorted order; else a row for each route. `SHAPE` is a `kernels.Shape`.
 
-    X and the hidden rows are in plane order. `SHAPE` is a `kernels.Shape`.
+    The hidden rows are in plane order, and so is X unless the product is transposed.
     """
     COLUMN_TILES: tl.constexpr = (SHAPE.n + SHAPE.columns - 1) // SHAPE.columns
     follow(OVERLAP)

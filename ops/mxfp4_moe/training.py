@@ -1,68 +1,38 @@
 """Launching the kernels that training needs: the gradients of `mxfp4_moe`, and one product on its own."""
 
-from typing import NamedTuple
-
 import torch
-import triton
 from torch import Tensor
 
-from ..launch import dot_precision, launch
-from ..mxfp4 import BLOCK
-from ..target import target_of
+from ..launch import launch
 from . import kernels
-from .backward import moe_swiglu_backward_kernel, moe_transposed_kernel
+from .backward import moe_swiglu_backward_kernel
 from .reference import Experts, Projection
 
 CHUNK = 8192  # Tokens. Each takes about 120 kB of scratch memory at gpt-oss's width.
 
 
-class Tiles(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
+def _plan(x: Tensor, indices: Tensor, experts: int) -> tuple[kernels.Routes, kernels.ManyTiles]:
+    tiles = kernels.many_tiles(x, indices.numel() / experts)
+    return kernels.sort_routes(indices, experts, tiles.rows, tiles.extra_rows), tiles
 
 
-def transposed_tiles(x: Tensor) -> Tiles:
-    if x.dtype == torch.bfloat16 and target_of(x.device).hopper:
-        return Tiles(256, 128, 64, 8, 3)
-    return Tiles(64, 64, 32, 4, 2)
-
-
-def product(x: Tensor, indices: Tensor, layer: Projection, out: Tensor) -> Tensor:
-    """Write each route's result to its row of `out`, if it has an expert. A row of x serves a row of `indices`."""
-    tiles = kernels.many_tiles(x, indices.numel() / len(layer.blocks))
-    routes = kernels.sort_routes(indices, len(layer.blocks), tiles.rows, tiles.extra_rows)
-    # `order` ends in unwritten entries if some routes have no expert.
-    in_order = kernels.in_plane_order(x)[routes.order.clamp(0, indices.numel() - 1) // indices.shape[1]]
-    kernels.many(in_order, 1, routes, Experts(layer, layer, 0.0, 0.0), False, tiles, out)
-    return out
-
-
-def transposed_product(x: Tensor, indices: Tensor, layer: Projection, out: Tensor) -> Tensor:
-    """As `product`, from the layer's outputs to its inputs, with no bias."""
-    tiles, (count, n, blocks, _) = transposed_tiles(x), layer.blocks.shape
-    routes, trick = kernels.sort_routes(indices, count, tiles.rows), x.dtype == torch.bfloat16 and target_of(x.device).ptx
-    launch(
-        moe_transposed_kernel, (triton.cdiv(blocks * BLOCK, tiles.columns) * len(routes.tiles),),
-        x, layer.blocks.view(torch.int16), layer.scales, layer.scales.stride(), *routes, out,
-        n, blocks * BLOCK, indices.shape[1], trick, dot_precision(x.dtype), *tiles[:3],
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
-    return out
+def product(x: Tensor, indices: Tensor, layer: Projection, transposed: bool, out: Tensor) -> Tensor:
+    """Write each row's result to its row of `out`, if it has an expert."""
+    routes, tiles = _plan(x, indices, len(layer.blocks))
+    return kernels.many(x if transposed else kernels.in_plane_order(x), 1, routes, layer, tiles, out, None, transposed)
 
 
 def _chunk(d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> tuple[Tensor, ...]:
     gate_up, down, alpha, limit = experts
     (count, hidden), inner, routes = down.bias.shape, gate_up.bias.shape[1] // 2, indices.numel()
-    before = product(x, indices, gate_up, x.new_empty(routes, 2 * inner))
-    d_hidden, d_weights = transposed_product(d_out, indices, down, x.new_empty(routes, inner)), torch.empty_like(weights)
+    (order, tiles), top_k, d_weights = _plan(x, indices, count), indices.shape[1], torch.empty_like(weights)
+    before = kernels.many(kernels.in_plane_order(x), top_k, order, gate_up, tiles, x.new_empty(routes, 2 * inner))
+    d_hidden = kernels.many(d_out, top_k, order, down, tiles, x.new_empty(routes, inner), transposed=True)
     launch(
         moe_swiglu_backward_kernel, (routes,), before, d_hidden, d_out, down.bias, indices, weights, d_weights,
-        alpha, limit, count, indices.shape[1], hidden, inner, 1024,
+        alpha, limit, count, top_k, hidden, inner, 1024,
     )  # fmt: skip
-    d_routes = transposed_product(before, indices.view(-1, 1), gate_up, x.new_empty(routes, hidden))
+    d_routes = kernels.many(before, 1, order, gate_up, tiles, x.new_empty(routes, hidden), transposed=True)
     d_x = kernels.sum_routes(d_routes, indices, torch.ones_like(weights), count)
     chosen = (indices[..., None] == torch.arange(count, device=x.device)).to(x.dtype)
     return d_x, d_weights, chosen.view(routes, count).T @ before, (chosen * weights[..., None]).sum(1).T.to(x.dtype) @ d_out

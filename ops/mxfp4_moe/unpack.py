@@ -38,34 +38,54 @@ def decode_nibble(nibble: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unpack_tile(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, TRICK: tl.constexpr) -> tl.tensor:
-    """int16 words [N, K/4] and scales [N, K/32] to weights [N, K] in plane order, over HEADROOM if `TRICK`.
-
-    Plane order puts element 4j + p of a block at 8p + j. It leaves each weight in the thread whose word held it.
-    """
-    N: tl.constexpr = words.shape[0]
-    BLOCKS: tl.constexpr = scales.shape[1]
+def _factors(scales: tl.tensor, TRICK: tl.constexpr) -> tl.tensor:
     if TRICK:
-        scales = folded_scale(scales).to(tl.int16)
-        scales = tl.broadcast_to(scales[:, :, None], (N, BLOCKS, 8)).reshape(N, BLOCKS * 8)
-        p0, p1, p2, p3 = tl.inline_asm_elementwise(
+        return folded_scale(scales).to(tl.int16)
+    else:
+        return tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _planes(words: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr, TRICK: tl.constexpr) -> tl.tuple:
+    """The weights in each of an int16's four nibbles, over HEADROOM if `TRICK`."""
+    if TRICK:
+        return tl.inline_asm_elementwise(
             UNPACK,
             "=r,=r,=r,=r,r,r",
-            [words, scales],
+            [words, factors],
             dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
             is_pure=True,
             pack=2,
         )
     else:
-        powers = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        powers = tl.broadcast_to(powers[:, :, None], (N, BLOCKS, 8)).reshape(N, BLOCKS * 8)
-        wide = words.to(tl.int32)
-        p0 = (decode_nibble(wide) * powers).to(DTYPE)
-        p1 = (decode_nibble(wide >> 4) * powers).to(DTYPE)
-        p2 = (decode_nibble(wide >> 8) * powers).to(DTYPE)
-        p3 = (decode_nibble(wide >> 12) * powers).to(DTYPE)
+        planes = ()
+        for plane in tl.static_range(4):
+            planes += ((decode_nibble(words.to(tl.int32) >> 4 * plane) * factors).to(DTYPE),)
+        return planes
+
+
+@triton.jit
+def unpack_tile(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, TRICK: tl.constexpr) -> tl.tensor:
+    """int16 words [N, K/4] and scales [N, K/32] to weights [N, K] in plane order.
+
+    Plane order puts element 4j + p of a block at 8p + j. It leaves each weight in the thread whose word held it.
+    """
+    N: tl.constexpr = words.shape[0]
+    BLOCKS: tl.constexpr = scales.shape[1]
+    factors = tl.broadcast_to(_factors(scales, TRICK)[:, :, None], (N, BLOCKS, 8)).reshape(N, BLOCKS * 8)
+    p0, p1, p2, p3 = _planes(words, factors, DTYPE, TRICK)
     planes = tl.join(tl.join(p0, p2), tl.join(p1, p3))
     return planes.reshape(N, BLOCKS, 8, 4).permute(0, 1, 3, 2).reshape(N, BLOCKS * 32)
+
+
+@triton.jit
+def unpack_transposed(pairs: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, TRICK: tl.constexpr) -> tl.tensor:
+    """Bytes [K/2, N] and scales [K/32, N] to weights [K, N], with element 2j + p of every 16 in row 8p + j."""
+    N: tl.constexpr = pairs.shape[1]
+    BLOCKS: tl.constexpr = scales.shape[0]
+    factors = tl.broadcast_to(_factors(scales, TRICK)[:, None, :], (BLOCKS, 16, N)).reshape(BLOCKS * 16, N)
+    planes = _planes(pairs.to(tl.int16), factors, DTYPE, TRICK)
+    return tl.join(planes[0], planes[1]).reshape(BLOCKS * 2, 8, N, 2).permute(0, 3, 1, 2).reshape(BLOCKS * 32, N)
 
 
 @triton.jit
@@ -74,6 +94,57 @@ def to_plane_order(rows: tl.tensor) -> tl.tensor:
     M: tl.constexpr = rows.shape[0]
     K: tl.constexpr = rows.shape[1]
     return rows.reshape(M, K // 32, 8, 4).permute(0, 1, 3, 2).reshape(M, K)
+
+
+@triton.jit
+def _plain_pair(word: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    factor = (scale << 16).to(tl.float32, bitcast=True) * 2.0**-63 * 2.0**-63
+    low = (decode_nibble(word) * factor).to(tl.int32, bitcast=True)
+    high = (decode_nibble(word >> 16) * factor).to(tl.int32, bitcast=True)
+    return ((low >> 16) & 0xFFFF) | (high & -65536)
+
+
+@triton.jit
+def unpack_word(word: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
+    """Eight weights over HEADROOM, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7). `scale` is a pair of `folded_scale`."""
+    if PTX:
+        return tl.inline_asm_elementwise(
+            UNPACK,
+            "=r,=r,=r,=r,r,r",
+            [word, scale],
+            dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return (
+            _plain_pair(word, scale),
+            _plain_pair(word >> 4, scale),
+            _plain_pair(word >> 8, scale),
+            _plain_pair(word >> 12, scale),
+        )
+
+
+@triton.jit
+def in_unpacked_order(x: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
+    """Eight inputs, paired as `unpack_word` pairs weights."""
+    if PTX:
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b, c; prmt.b32 a, $4, $6, 0x5410; prmt.b32 b, $4, $6, 0x7632; prmt.b32 c, $5, $7, 0x5410;
+            prmt.b32 $3, $5, $7, 0x7632; mov.b32 $0, a; mov.b32 $1, b; mov.b32 $2, c; }""",
+            "=r,=r,=r,=r,r,r,r,r",
+            [x[0], x[1], x[2], x[3]],
+            dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        return (
+            (x[0] & 0xFFFF) | (x[2] << 16),
+            ((x[0] >> 16) & 0xFFFF) | (x[2] & -65536),
+            (x[1] & 0xFFFF) | (x[3] << 16),
+            ((x[1] >> 16) & 0xFFFF) | (x[3] & -65536),
+        )
 
 
 @triton.jit

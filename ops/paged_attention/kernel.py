@@ -11,7 +11,7 @@ from ..sink_attention.softmax import LOG2E, LOWEST, NO_KEY, accumulate, load_row
 from ..target import target_of
 from .reference import Pages
 
-ROWS = 64
+MOST_TOKENS_FOR_SHORT_TILES = 1024  # Such a batch is mostly decoding, where a request has one query.
 SPLITS, MOST_TOKENS_TO_SPLIT = 16, 64  # A few long requests would leave most of the device idle.
 
 
@@ -104,12 +104,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, pages:
     splits = SPLITS if tokens <= MOST_TOKENS_TO_SPLIT and not pages.window else 1
     lse = q.new_empty(heads, tokens, splits, dtype=torch.float32)
     parts, (keys, stages) = lse.new_empty(tokens, heads, splits, head) if splits > 1 else out, tiles(q)
+    rows = SMALLEST_DOT if tokens <= MOST_TOKENS_FOR_SHORT_TILES else 64
     launch(
         paged_attention_kernel, (tokens * k.shape[1], splits),
         *(x.contiguous() for x in (q.transpose(1, 2), k, v, sinks, *pages[:6])), parts, lse,
         tokens, pages.window or NO_KEY.value, scale, heads, group, head, pages.size, bool(pages.window),
         dot_precision(q.dtype), max(triton.next_power_of_2(head), SMALLEST_DOT),
-        max(triton.next_power_of_2(group), ROWS), keys, num_stages=stages,
+        max(triton.next_power_of_2(group), rows), keys, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
         merge(parts, lse, out, lse.new_empty(heads, tokens))

@@ -8,8 +8,15 @@ from gptoss_compile.ops.decode import reference
 ops = torch.ops.gptoss
 CASES = pytest.mark.parametrize(
     ("batch", "length", "dtype"),
-    [(1, 1, torch.bfloat16), (3, 1, torch.float32), (2, 10, torch.bfloat16), (1, 70, torch.bfloat16)],
+    [(1, 1, torch.bfloat16), (3, 1, torch.float32), (3, 2, torch.bfloat16), (2, 10, torch.bfloat16), (1, 70, torch.bfloat16)],
 )
+
+
+@pytest.fixture(autouse=True)
+def few_path_in_the_interpreter_too(device, monkeypatch):
+    from gptoss_compile.ops.decode import kernels
+
+    monkeypatch.setattr(kernels, "_takes_few_path", lambda x: x.dtype == torch.bfloat16)
 
 
 def drawing(device, dtype):

@@ -1,4 +1,4 @@
-"""Warp-level steps for the few-token kernel, each as PTX and as plain Triton that says what the PTX does.
+"""Warp-level steps for the few-token kernels, each as PTX and as plain Triton that says what the PTX does.
 
 Every tensor here has exactly one element for each thread of the program, so element i lives in thread i. An int32
 holds two bf16. Triton's interpreter runs the plain forms.
@@ -7,7 +7,8 @@ holds two bf16. Triton's interpreter runs the plain forms.
 import triton
 import triton.language as tl
 
-from .unpack import UNPACK, decode_nibble
+ROWS = tl.constexpr(16)  # Of weights, in one `mma`.
+COLUMNS = tl.constexpr(8)  # Tokens.
 
 
 @triton.jit
@@ -60,57 +61,6 @@ def _low(pair: tl.tensor) -> tl.tensor:
 @triton.jit
 def _high(pair: tl.tensor) -> tl.tensor:
     return (pair & -65536).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _plain_pair(word: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    factor = _low(scale) * 2.0**-63 * 2.0**-63
-    low = (decode_nibble(word) * factor).to(tl.int32, bitcast=True)
-    high = (decode_nibble(word >> 16) * factor).to(tl.int32, bitcast=True)
-    return ((low >> 16) & 0xFFFF) | (high & -65536)
-
-
-@triton.jit
-def unpack_word(word: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
-    """Eight weights over HEADROOM, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7). `scale` is a pair of `folded_scale`."""
-    if PTX:
-        return tl.inline_asm_elementwise(
-            UNPACK,
-            "=r,=r,=r,=r,r,r",
-            [word, scale],
-            dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
-            is_pure=True,
-            pack=1,
-        )
-    else:
-        return (
-            _plain_pair(word, scale),
-            _plain_pair(word >> 4, scale),
-            _plain_pair(word >> 8, scale),
-            _plain_pair(word >> 12, scale),
-        )
-
-
-@triton.jit
-def in_unpacked_order(x: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
-    """Eight inputs, paired as `unpack_word` pairs weights."""
-    if PTX:
-        return tl.inline_asm_elementwise(
-            """{ .reg .b32 a, b, c; prmt.b32 a, $4, $6, 0x5410; prmt.b32 b, $4, $6, 0x7632; prmt.b32 c, $5, $7, 0x5410;
-            prmt.b32 $3, $5, $7, 0x7632; mov.b32 $0, a; mov.b32 $1, b; mov.b32 $2, c; }""",
-            "=r,=r,=r,=r,r,r,r,r",
-            [x[0], x[1], x[2], x[3]],
-            dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
-            is_pure=True,
-            pack=1,
-        )
-    else:
-        return (
-            (x[0] & 0xFFFF) | (x[2] << 16),
-            ((x[0] >> 16) & 0xFFFF) | (x[2] & -65536),
-            (x[1] & 0xFFFF) | (x[3] << 16),
-            ((x[1] >> 16) & 0xFFFF) | (x[3] & -65536),
-        )
 
 
 @triton.jit
