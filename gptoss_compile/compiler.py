@@ -5,6 +5,7 @@ The private names of Dynamo and Inductor that the package needs are used here.
 
 import functools
 import hashlib
+import re
 import threading
 import time
 import warnings
@@ -36,10 +37,12 @@ Lowering = Callable[[GraphModule, list[Any], Log], Callable[..., Any]]
 
 NOT_EXACT = 'the expert weights are not exact MXFP4, so they stay dense (experts="mxfp4" would round them)'
 MOST_GRAPHS = 64
+LAYER = re.compile(r"layers\.\d+")
 DYNAMO_SETTINGS = {
     "specialize_float": True,  # The passes read epsilon, scale, alpha and limit from the graph.
     "skip_nnmodule_hook_guards": False,  # Or hooks added after the first call would never fire.
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # Router logits are collected by such a side effect.
+    "optimize_ddp": False,  # It would cut the graph into pieces before the passes see it.
     "recompile_limit": MOST_GRAPHS,
 }
 INDUCTOR_DEVICES = ("cpu", "cuda", "xpu")
@@ -105,16 +108,25 @@ class Backend:
             return replace(outcome, status="declined", reason=NOT_EXACT)
         return outcome
 
+    def _paths(self) -> dict[int, str]:
+        model = self.model()
+        return {} if model is None else {id(parameter): name for name, parameter in model.named_parameters()}
+
+    def _for_layer_of(self, weight: torch.Tensor, compilation: Compilation) -> Compilation:
+        if not (layer := LAYER.search(self._paths().get(id(weight), ""))):
+            return compilation
+        outcomes = [replace(outcome, module=LAYER.sub(layer[0], outcome.module)) for outcome in compilation.outcomes]
+        return replace(compilation, outcomes=outcomes)
+
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        model, dump, log = self.model(), Dump(self.kind, self.options.dump_dir), self.log
-        paths = {} if model is None else {id(parameter): name for name, parameter in model.named_parameters()}
+        paths, dump, log = self._paths(), Dump(self.kind, self.options.dump_dir), self.log
         outcomes = passes.rewrite(module, inputs, self.passes, self.options.disable, paths, dump.observe)
         compilation = Compilation(self.kind, self.cause, [self._in_context(outcome) for outcome in outcomes])
         dump.finish(compilation.outcomes)
         if self.options.strict:
             refuse_misses(compilation.outcomes)
         if self.lower is inductor:
-            if model is not None and not outcomes:  # A scrap between two graph breaks.
+            if paths and not outcomes:  # A scrap between two graph breaks.
                 return module.forward
             logger.warning(f"gptoss_compile: compiling the {self.kind} ({self.cause})")
         lowered = self.lower(module, inputs, log)
@@ -122,8 +134,17 @@ class Backend:
         compilation.seconds, self.started, self.cause = now - self.started, now, "a graph break"
         log.compilations.append(compilation)
 
+        weight = next((place for place, x in enumerate(inputs) if LAYER.search(paths.get(id(x), ""))), None)
+        layers = {found[0] for outcome in outcomes if (found := LAYER.search(outcome.module))}
+        by_weight: dict[int, Compilation] = {}
+
         def run(*arguments: Any) -> Any:
-            log.ran[compilation] = None
+            if len(layers) != 1 or weight is None:
+                log.ran[compilation] = None
+            else:  # Between graph breaks, as under FSDP, one layer's graph also serves the layers that are like it.
+                if (key := id(arguments[weight])) not in by_weight:
+                    by_weight[key] = self._for_layer_of(arguments[weight], compilation)
+                log.ran[by_weight[key]] = None
             return lowered(*arguments)
 
         return run

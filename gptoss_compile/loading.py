@@ -17,9 +17,9 @@ from .log import first_line
 from .ops import mxfp4
 from .ops.packed import Packed, empty_like
 from .passes.experts import WEIGHTS
+from .sharding import PARTS, own_slice, plan_for_parts
 
 METHOD = "gptoss_compile"  # A name of our own: stock's "mxfp4" entry stays as it is.
-PARTS = ("blocks", "scales")
 CHECKED_HERE = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # Our errors name the tensor.
 
 
@@ -45,6 +45,7 @@ class _Loader(HfQuantizer):
                 for part in PARTS:
                     experts.register_parameter(f"{name}_{part}", nn.Parameter(getattr(empty, part), requires_grad=False))
             experts._is_hf_initialized = True  # Stock's initialisation would look for the dense weights.
+        plan_for_parts(model)
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
@@ -74,7 +75,7 @@ def _join_parts(experts: Any) -> None:
     if getattr(hook := getattr(experts, "_hf_hook", None), "offload", False):
         hook.weights_map = _Offloaded(hook.weights_map, experts.down_proj_bias.dtype)  # type: ignore[union-attr]
     for name in WEIGHTS:
-        blocks, scales = (experts._parameters.pop(f"{name}_{part}").data for part in PARTS)
+        blocks, scales = (own_slice(experts._parameters.pop(f"{name}_{part}").data) for part in PARTS)
         packed = Packed(blocks, mxfp4.kernel_layout(scales), experts.down_proj_bias.dtype)
         experts.register_parameter(name, nn.Parameter(packed, requires_grad=False))
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .ops.packed import Packed
 from .passes.experts import WEIGHTS
+from .sharding import PARTS, as_whole
 
 PUBLISHED_SETTINGS = {
     "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"],
@@ -19,7 +20,8 @@ def published(state: dict[str, Tensor]) -> dict[str, Tensor]:
     result = {}
     for key, value in state.items():
         if isinstance(value, Packed):
-            result |= {f"{key}_blocks": value.blocks, f"{key}_scales": value.scales.contiguous()}
+            for part in PARTS:
+                result[f"{key}_{part}"] = as_whole(getattr(value, part).contiguous(), state.get(f"{key}_bias", value))
         else:
             result[key] = value
     return result

@@ -8,6 +8,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from .ops.packed import Packed
 from .passes.experts import WEIGHTS
+from .sharding import as_whole, is_sliced, own_slice
 
 
 def experts_of(backbone: nn.Module) -> list[Any]:
@@ -32,8 +33,8 @@ def converted(backbone: nn.Module, convert: Callable[[Tensor], Packed | None]) -
         weight = getattr(experts, name)
         if isinstance(weight, Packed):
             continue
-        plain = type(weight) is nn.Parameter and not weight.is_meta  # Not sharded, parametrized or offloaded.
-        if not plain or (packed := convert(weight)) is None:
+        plain = type(weight) is nn.Parameter and not weight.is_meta  # Not under FSDP, parametrized or offloaded.
+        if not (plain or is_sliced(experts)) or (packed := convert(own_slice(weight.detach()))) is None:
             return None
         results[key] = packed
     return results
@@ -54,8 +55,9 @@ def unpack(backbone: nn.Module, trainable: set[str]) -> None:
     """A weight that packing froze trains again, unless something such as peft has since frozen its bias too."""
     for key, experts, name in _slots(backbone):
         if isinstance(weight := getattr(experts, name), Packed):
-            trains = key in trainable and getattr(experts, f"{name}_bias").requires_grad
-            setattr(experts, name, nn.Parameter(weight.dense(), requires_grad=trains))
+            bias = getattr(experts, f"{name}_bias")
+            trains = key in trainable and bias.requires_grad
+            setattr(experts, name, nn.Parameter(as_whole(weight.dense(), bias), requires_grad=trains))
 
 
 def move(experts: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -73,6 +73,10 @@ class Packed(Tensor):
                 f"{op} would write values that MXFP4 cannot hold to packed experts. "
                 'Call gptoss_compile.optimize(model, experts="dense") first.'
             )
+        if op is aten.split.Tensor:  # How FSDP shards a parameter. It would keep the expanded pieces.
+            raise RuntimeError(
+                "packed experts cannot be split. For FSDP, pass each gate_up_proj and down_proj in ignored_params"
+            )
         args, kwargs = tree_map_only(Packed, Packed.dense, (args, kwargs))
         return op(*args, **kwargs)
 

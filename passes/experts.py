@@ -1,6 +1,6 @@
 """The stock experts, where their weights are packed, become `mxfp4_moe`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..ops.mxfp4_moe.reference import swiglu
 from ..ops.packed import Packed
 from . import stock
 from .fusion import Outcome, PatternPass
-from .graph import Scope, value_of
+from .graph import Scope, local_part, value_of
 from .matcher import Match, Miss
 from .pattern import Draw, Pattern
 
@@ -55,6 +55,16 @@ def stock_code(x: Tensor, indices: Tensor, weights: Tensor, **settings: Any) -> 
     config = stock.config(num_local_experts=count, intermediate_size=inner, hidden_size=hidden)
     experts = stock.module("GptOssExperts", config, **settings)
     return lambda: experts(x, indices, weights)
+
+
+def sharded_example(draw: Draw) -> dict[str, Any]:
+    """Under expert parallelism, a route to another rank has the index one past the last."""
+    arguments = example(draw)
+    return arguments | {"indices": arguments["indices"] + 1}
+
+
+def sharded_code(**arguments: Any) -> Callable[[], Any]:
+    return stock_code(**arguments, **stock.EXPERT_PARALLEL)
 
 
 def fused(
@@ -106,7 +116,11 @@ class Experts(PatternPass):
     name = "experts"
     parameter = r"gate_up_proj_bias$"
     anchor = "gate_up_proj_bias"
-    patterns = (Pattern(example, stock_code, fused, sizes),)
+    patterns = (Pattern(example, stock_code, fused, sizes), Pattern(sharded_example, sharded_code, fused, sizes))
+
+    def sites(self, scope: Scope) -> Iterator[tuple[str, Node]]:
+        for module, bias in super().sites(scope):
+            yield module, local_part(bias)
 
     def replacement(self, match: Match, scope: Scope) -> tuple[Callable[..., Any], dict[str, Any]]:
         arguments, terms = match.inputs | match.scalars, {}

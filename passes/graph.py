@@ -123,6 +123,11 @@ def read_sizes_from_tensors(module: GraphModule) -> None:
     module.recompile()
 
 
+def local_part(node: Node) -> Node:
+    """A DTensor's `to_local()`, and any other tensor itself."""
+    return next((user for user in node.users if "to_local" in name_of(user)), node)
+
+
 def is_linear(node: Any) -> bool:
     """`F.linear` of a plain matrix, with its bias or None."""
     if node.target is not torch.nn.functional.linear or len(node.args) != 3:

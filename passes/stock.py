@@ -12,6 +12,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 ATTENTION_IMPLEMENTATION = "eager"
 EXPERTS_IMPLEMENTATION = "grouped_mm"
 MASK_BUILDER = "eager_mask"
+EXPERT_PARALLEL = {"_is_expert_parallel": True}  # After 5.17, only such experts mask the routes to other ranks.
 CACHE_ARGUMENT = list(inspect.signature(modeling_gpt_oss.GptOssModel.forward).parameters)[4]  # Renamed after 5.17.
 
 
@@ -24,7 +25,8 @@ def module(name: str, *arguments: Any, **attributes: Any) -> torch.nn.Module:
     with torch.device("meta"):
         built = function(name)(*arguments)
     for attribute, value in attributes.items():
-        delattr(built, attribute)
+        if attribute not in EXPERT_PARALLEL:
+            delattr(built, attribute)
         setattr(built, attribute, value)
     return built
 
