@@ -25,14 +25,28 @@ SUITES = {
     "norm": norm.measure,
     "layer": layer.measure,
 }
-PACKAGES = {"torch", "triton", "transformers", "peft", "humming-kernels", "tokenspeed-triton-kernels", "liger-kernel", "gpt-oss", "fla-core"}
+PACKAGES = {
+    "torch",
+    "triton",
+    "transformers",
+    "peft",
+    "humming-kernels",
+    "tokenspeed-triton-kernels",
+    "liger-kernel",
+    "gpt-oss",
+    "fla-core",
+}
 
 
 def _context(device: torch.device) -> dict[str, object]:
-    commit = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True, cwd=Path(__file__).parent)
+    commit = subprocess.run(
+        ["git", "describe", "--always", "--dirty"], capture_output=True, text=True, cwd=Path(__file__).parent
+    )
     installed = {found.name.lower().replace("_", "-"): found.version for found in importlib.metadata.distributions()}
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} ({platform.machine()})",
+        "device": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{device.type} ({platform.machine()})",
         "versions": {name: installed[name] for name in sorted(PACKAGES & installed.keys())},
         "commit": commit.stdout.strip() or "unknown",
     }

@@ -64,11 +64,18 @@ def measure(run: Run) -> None:
 
 def measure_grid(run: Run) -> None:
     """A linear-time method's TFLOP/s count the work of the softmax attention that it would replace."""
-    contenders = {OURS: ours, "SDPA, no sinks": peers.sdpa, "linear, PyTorch": peers.linear, "linear, fla": peers.flash_linear_attention}
+    contenders = {
+        OURS: ours,
+        "SDPA, no sinks": peers.sdpa,
+        "linear, PyTorch": peers.linear,
+        "linear, fla": peers.flash_linear_attention,
+    }
     forms = [(name, 16, 16) for name in PRECISIONS] + [("bf16", 32, 8)]
     lengths, before = (128,) if run.quick else (1024, 4096, 16384), torch.backends.cuda.matmul.fp32_precision
     try:
-        for (name, heads, kv_heads), size, length, causal in itertools.product(forms, (64, 128), lengths, (True, False)):
+        for (name, heads, kv_heads), size, length, causal in itertools.product(
+            forms, (64, 128), lengths, (True, False)
+        ):
             if length > 4096 and (name, heads) != ("bf16", 16):
                 continue
             torch.backends.cuda.matmul.fp32_precision = "tf32" if name == "tf32" else "ieee"

@@ -100,7 +100,9 @@ def linear(p: Problem) -> Call:
         if p.causal:
             q, k, v = (x.unflatten(2, (-1, LINEAR_CHUNK)) for x in (q, k, v))
             states = k.mT @ v
-            mixed = ((q @ k.mT).tril() @ v + q @ (states.cumsum(2, dtype=torch.float32) - states).to(q.dtype)).flatten(2, 3)
+            mixed = ((q @ k.mT).tril() @ v + q @ (states.cumsum(2, dtype=torch.float32) - states).to(q.dtype)).flatten(
+                2, 3
+            )
         else:
             mixed = q @ (k.mT @ v)
         return mixed[..., :-8] / mixed[..., -1:]

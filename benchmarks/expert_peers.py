@@ -36,7 +36,11 @@ def grouped_mm(experts: Experts) -> Layer:
 
     def bind(x: Tensor, indices: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         chosen, order = indices.flatten().sort()
-        ends, rows, back = chosen.bincount(minlength=len(down)).cumsum(0).int(), order // indices.shape[1], order.argsort()
+        ends, rows, back = (
+            chosen.bincount(minlength=len(down)).cumsum(0).int(),
+            order // indices.shape[1],
+            order.argsort(),
+        )
 
         def call() -> Tensor:
             before = torch.nn.functional.grouped_mm(x[rows], gate_up, offs=ends) + experts.gate_up.bias[chosen]
@@ -60,7 +64,9 @@ def humming(experts: Experts, layout: str) -> Layer:
             shape_n=n, shape_k=blocks * mxfp4.BLOCK, num_experts=count, has_bias=True, torch_dtype=torch.bfloat16,
             weight_config={"quant_method": "gpt_oss_mxfp4"}, pad_n_to_multiple=256, pad_k_to_multiple=128,
         ).cuda()  # fmt: skip
-        layer.load_from_tensors({"weight": source.blocks.flatten(2), "weight_scale": source.scales.contiguous(), "bias": source.bias})
+        layer.load_from_tensors(
+            {"weight": source.blocks.flatten(2), "weight_scale": source.scales.contiguous(), "bias": source.bias}
+        )
         layer.transform()
         return layer
 
@@ -68,7 +74,9 @@ def humming(experts: Experts, layout: str) -> Layer:
         tuning = get_heuristics_config(layer.humming_config, shape_m=indices.numel(), gemm_type=layout)
         _, *tables = generate_moe_tensors(indices.int(), len(experts.down.bias), layout, tuning["block_shape"][0])
         named = dict(zip(("expert_layout", "sorted_ids", "expert_ids", "num_tokens_padded"), tables, strict=True))
-        return functools.partial(layer, **named, compute_config=json.dumps({"gemm_type": layout}), tuning_config=json.dumps(tuning))
+        return functools.partial(
+            layer, **named, compute_config=json.dumps({"gemm_type": layout}), tuning_config=json.dumps(tuning)
+        )
 
     layers = [load(layer) for layer in experts[:2]]
 
@@ -111,7 +119,9 @@ def triton_kernels(experts: Experts, warps: int) -> Layer:
         }
 
     gate_up, down = (load(layer) for layer in experts[:2])
-    activation = matmul.FusedActivation(matmul.FnSpecs("swiglu", swiglu.swiglu_fn, ("alpha", "limit"), reduction_n=2), experts[2:])
+    activation = matmul.FusedActivation(
+        matmul.FnSpecs("swiglu", swiglu.swiglu_fn, ("alpha", "limit"), reduction_n=2), experts[2:]
+    )
 
     def bind(x: Tensor, indices: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         order = indices.flatten().argsort(stable=True).int()
@@ -119,7 +129,9 @@ def triton_kernels(experts: Experts, warps: int) -> Layer:
         ragged = tensor.make_ragged_tensor_metadata(counts, len(order))
 
         def call() -> Tensor:
-            hidden = matmul.matmul(x, a_ragged_metadata=ragged, gather_indx=rows, fused_activation=activation, **gate_up)
+            hidden = matmul.matmul(
+                x, a_ragged_metadata=ragged, gather_indx=rows, fused_activation=activation, **gate_up
+            )
             return _mix(matmul.matmul(hidden, a_ragged_metadata=ragged, scatter_indx=order, **down), weights)
 
         return call

@@ -56,7 +56,11 @@ def device_seconds(calls: Calls, device: torch.device) -> float:
         everything()
     once = wall_seconds(graph.replay, device, 1)
     replays = max(int(0.02 / once), 1)  # Enough to hide the wait for the last one.
-    return wall_seconds(lambda: [graph.replay() for _ in range(replays)], device, 5 if once < 0.1 else 1) / replays / len(calls)
+    return (
+        wall_seconds(lambda: [graph.replay() for _ in range(replays)], device, 5 if once < 0.1 else 1)
+        / replays
+        / len(calls)
+    )
 
 
 def require_memory(size: float, device: torch.device) -> None:
@@ -99,7 +103,10 @@ class Run:
     def record(self, case: str, contender: str, note: str = "", **figures: float) -> None:
         self.rows.append({"case": case, "contender": contender, **{k: float(f"{v:.4g}") for k, v in figures.items()}})
         self.rows[-1] |= {"note": note} if note else {}
-        shown = "  ".join(f"{value:>9,.{1 if value < 1000 else 0}f} {unit}" if value >= 10 else f"{value:>9.3g} {unit}" for unit, value in figures.items())
+        shown = "  ".join(
+            f"{value:>9,.{1 if value < 1000 else 0}f} {unit}" if value >= 10 else f"{value:>9.3g} {unit}"
+            for unit, value in figures.items()
+        )
         print(f"{case:<46} {contender:<24} {shown}  {note}".rstrip(), flush=True)
 
     @contextmanager

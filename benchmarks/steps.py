@@ -35,7 +35,11 @@ def _name(kernel: str, previous: str) -> str:
 
 def _bytes(model: Any, context: int) -> dict[str, float]:
     config, layer = model.config, model.model.layers[0]
-    attention, experts, share = layer.self_attn, layer.mlp.experts, config.num_experts_per_tok / config.num_local_experts
+    attention, experts, share = (
+        layer.self_attn,
+        layer.mlp.experts,
+        config.num_experts_per_tok / config.num_local_experts,
+    )
     each_layer = {
         NAMES["qkv_kernel"]: sum(getattr(attention, f"{name}_proj").weight.nbytes for name in "qkv"),
         "attention": 2 * attention.k_proj.out_features * (context + config.sliding_window),
@@ -44,7 +48,9 @@ def _bytes(model: Any, context: int) -> dict[str, float]:
         "experts, gate_up": share * (experts.gate_up_proj.blocks.nbytes + experts.gate_up_proj.scales.nbytes),
         "experts, down": share * (experts.down_proj.blocks.nbytes + experts.down_proj.scales.nbytes),
     }
-    return {name: size * config.num_hidden_layers for name, size in each_layer.items()} | {"lm_head": model.lm_head.weight.nbytes}
+    return {name: size * config.num_hidden_layers for name, size in each_layer.items()} | {
+        "lm_head": model.lm_head.weight.nbytes
+    }
 
 
 def profile(run: Run, model: Any, generate: Callable[[int], torch.Tensor]) -> None:
@@ -53,7 +59,10 @@ def profile(run: Run, model: Any, generate: Callable[[int], torch.Tensor]) -> No
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         generate(STEPS + 3)
     kernels = sorted((e.time_range.end, e.name) for e in profiler.events() if e.device_type.name == "CUDA")
-    charged = [(_name(name, previous), end - before) for (before, previous), (end, name) in zip(kernels, kernels[1:], strict=False)]
+    charged = [
+        (_name(name, previous), end - before)
+        for (before, previous), (end, name) in zip(kernels, kernels[1:], strict=False)
+    ]
     ends = [place for place, (name, _) in enumerate(charged) if name == "lm_head"]
     times: dict[str, float] = collections.defaultdict(float)
     for name, microseconds in charged[ends[-STEPS - 1] + 1 : ends[-1] + 1]:
@@ -61,4 +70,8 @@ def profile(run: Run, model: Any, generate: Callable[[int], torch.Tensor]) -> No
     rate, sizes = copy_rate(run.device), _bytes(model, context)
     for name, microseconds in times.items():
         run.record(name, OURS, **{"µs": microseconds, "µs at the limit": sizes.get(name, 0) / rate * 1e6})
-    run.record("whole step", OURS, **{"µs": sum(times.values()), "µs at the limit": sum(sizes.values()) / rate * 1e6, "TB/s copied": rate / 1e12})
+    run.record(
+        "whole step",
+        OURS,
+        **{"µs": sum(times.values()), "µs at the limit": sum(sizes.values()) / rate * 1e6, "TB/s copied": rate / 1e12},
+    )

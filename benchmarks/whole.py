@@ -52,11 +52,15 @@ def decode(run: Run, model: Any, contender: str, batch: int, context: int, count
     case += ", sampling" if settings.get("do_sample") else ""
     with run.attempt(case, contender):
         ids, answers = prompts(model, batch, context), []
-        first_call = wall_seconds(lambda: generate(model, ids, count if "compiled" in contender else 3, **settings), run.device, 1)
+        first_call = wall_seconds(
+            lambda: generate(model, ids, count if "compiled" in contender else 3, **settings), run.device, 1
+        )
         prefill = wall_seconds(lambda: generate(model, ids, 1, **settings), run.device, 1)
         total = wall_seconds(lambda: answers.append(generate(model, ids, count, **settings)), run.device, 1)
         hit = _experts_hit(model, answers[0][:, : context + count // 8]) if contender == OURS and batch > 1 else {}
-        run.record(case, contender, **{"tok/s": batch * (count - 1) / (total - prefill), "s first call": first_call}, **hit)
+        run.record(
+            case, contender, **{"tok/s": batch * (count - 1) / (total - prefill), "s first call": first_call}, **hit
+        )
 
 
 def prefill(run: Run, model: Any, contender: str, lengths: list[int], repeats: int = 3) -> None:
@@ -85,7 +89,11 @@ def _loaded(run: Run, shape: str) -> Any:
 def measure(run: Run) -> None:
     """The 20b, or a tiny model in a quick run."""
     require_memory(0 if run.quick else 15 * GIB, run.device)
-    model, count, length = _loaded(run, "tiny" if run.quick else "20b"), 64 if run.quick else NEW_TOKENS, 256 if run.quick else PREFILL
+    model, count, length = (
+        _loaded(run, "tiny" if run.quick else "20b"),
+        64 if run.quick else NEW_TOKENS,
+        256 if run.quick else PREFILL,
+    )
     for batch in (1, 8, 64):
         decode(run, model, OURS, batch, PROMPT, count)
     decode(run, model, OURS, 1, PROMPT, count, do_sample=True)

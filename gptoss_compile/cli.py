@@ -97,16 +97,22 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gptoss-compile", description="Run and inspect gpt-oss on fused ops.")
     commands = parser.add_subparsers(required=True, metavar="command")
 
-    def command(name: str, run: Any, purpose: str, prompt: str | None = None, tokens: int = 0) -> argparse.ArgumentParser:
+    def command(
+        name: str, run: Any, purpose: str, prompt: str | None = None, tokens: int = 0
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         sub.set_defaults(run=run)
-        sub.add_argument("model", nargs="?", default=SMALL_MODEL, help="a Hub name or a folder (default: the small model)")
+        sub.add_argument(
+            "model", nargs="?", default=SMALL_MODEL, help="a Hub name or a folder (default: the small model)"
+        )
         sub.add_argument("--dump-dir", help="a folder for the graphs before and after each pass")
         if prompt:
             sub.add_argument("--prompt", default=prompt, help="the text to start from")
             sub.add_argument("--device", help="default: the accelerator, if there is one")
         if tokens:
-            sub.add_argument("--tokens", type=_positive, default=tokens, help="the most to generate (default: %(default)s)")
+            sub.add_argument(
+                "--tokens", type=_positive, default=tokens, help="the most to generate (default: %(default)s)"
+            )
         return sub
 
     generate = command("generate", _generate, "stream an answer", PROMPT, 256)

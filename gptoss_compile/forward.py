@@ -57,7 +57,9 @@ def _packs_documents(state: State, arguments: dict[str, Any]) -> bool:
     return unpadded and arguments.get(CACHE_ARGUMENT, arguments.get("past_key_values")) is None
 
 
-def run(backbone: Any, state: State, kind: str, owner: Any, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def run(
+    backbone: Any, state: State, kind: str, owner: Any, stock: Callable[..., Any], arguments: dict[str, Any]
+) -> Any:
     """Call `stock`, the forward of `owner`, as one graph. `kind` is "forward", or "loss" to drop the logits."""
     if backbone.training and torch.is_grad_enabled() and weights.trains_around_frozen(backbone):
         state.log.warn_once(FROZEN)

@@ -43,7 +43,9 @@ class _Loader(HfQuantizer):
             for name in WEIGHTS:
                 empty = empty_like(experts._parameters.pop(name))
                 for part in PARTS:
-                    experts.register_parameter(f"{name}_{part}", nn.Parameter(getattr(empty, part), requires_grad=False))
+                    experts.register_parameter(
+                        f"{name}_{part}", nn.Parameter(getattr(empty, part), requires_grad=False)
+                    )
             experts._is_hf_initialized = True  # Stock's initialisation would look for the dense weights.
         plan_for_parts(model)
         self.shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
@@ -56,7 +58,9 @@ class _Loader(HfQuantizer):
 
 def _check_shape(name: str, found: Any, wanted: Any) -> None:
     if tuple(found) != tuple(wanted):
-        raise ValueError(f"the checkpoint's {name} has the shape {tuple(found)}, but its config calls for {tuple(wanted)}")
+        raise ValueError(
+            f"the checkpoint's {name} has the shape {tuple(found)}, but its config calls for {tuple(wanted)}"
+        )
 
 
 class _Offloaded:

@@ -16,7 +16,9 @@ def _train(model: Any, stock: Callable[..., Any], arguments: dict[str, Any]) -> 
     if state is None:
         return stock(**arguments)
     as_dict = arguments.pop("return_dict", None)
-    outputs = MoeCausalLMOutputWithPast(**run(model.model, state, "loss", model, stock, arguments | {"return_dict": True}))
+    outputs = MoeCausalLMOutputWithPast(
+        **run(model.model, state, "loss", model, stock, arguments | {"return_dict": True})
+    )
     return outputs if (model.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
 
 

@@ -55,7 +55,9 @@ class Report:
         groups: dict[tuple[str, str, str, str], list[int]] = {}
         for site in self.sites:
             layer, module = re.fullmatch(r"(?:layers\.(\d+)\.)?(.*)", site.module).groups()  # type: ignore[union-attr]
-            groups.setdefault((site.pass_name, module, site.status, site.reason), []).extend([int(layer)] if layer else [])
+            groups.setdefault((site.pass_name, module, site.status, site.reason), []).extend(
+                [int(layer)] if layer else []
+            )
         return [(*key[:2], _spans(layers), *key[2:]) for key, layers in groups.items()]
 
     def _facts(self) -> list[str]:

@@ -10,7 +10,12 @@ from .passes.experts import WEIGHTS
 from .sharding import PARTS, as_whole
 
 PUBLISHED_SETTINGS = {
-    "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"],
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
     "quant_method": "mxfp4",
 }
 

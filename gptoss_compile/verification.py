@@ -82,7 +82,9 @@ def _stock_calls(backbone: Any, inputs: dict[str, Any]) -> dict[nn.Module, Call]
     watched = [(layer, layer.self_attn, layer.mlp.experts) for layer in backbone.layers]
     with contextlib.ExitStack() as hooks, as_stock():
         for module in (backbone, *itertools.chain(*watched)):
-            hooks.enter_context(module.register_forward_hook(lambda m, *call: calls.update({m: call}), with_kwargs=True))
+            hooks.enter_context(
+                module.register_forward_hook(lambda m, *call: calls.update({m: call}), with_kwargs=True)
+            )
         backbone(**inputs)
     return calls
 
@@ -102,7 +104,9 @@ def _op_checks(backbone: Any, calls: dict[nn.Module, Call], real: Tensor, option
             with log.call():
                 ours = fused(module, args, kwargs, name == "norm")
             if any(outcome.status == "fused" for graph in log.ran for outcome in graph.outcomes):
-                exact = _call(lambda *a, module=module, **k: _in_fp32(module, *a, **k), _widened(args), kwargs, name == "norm")
+                exact = _call(
+                    lambda *a, module=module, **k: _in_fp32(module, *a, **k), _widened(args), kwargs, name == "norm"
+                )
                 results = ours, _call(module, args, kwargs, name == "norm"), exact
                 yield _check(f"layers.{number}.{path}", name, *(x.flatten(0, -2)[real] for x in results))
 
@@ -120,7 +124,11 @@ def verify(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Verification
     _, backbone = parts_of(model)
     options = required_state(backbone).options
     given = {"input_ids": inputs} if isinstance(inputs, Tensor) else dict(inputs)
-    arguments = {name: given[name].to(backbone.device) for name in ("input_ids", "attention_mask", "position_ids") if name in given}
+    arguments = {
+        name: given[name].to(backbone.device)
+        for name in ("input_ids", "attention_mask", "position_ids")
+        if name in given
+    }
     if "input_ids" not in arguments or arguments["input_ids"].dim() != 2 or not arguments["input_ids"].numel():
         raise ValueError("verify needs input_ids of the shape [batch, length], with at least one token")
     real = arguments.get("attention_mask", torch.ones_like(arguments["input_ids"])).flatten() != 0

@@ -24,7 +24,12 @@ def load_16_bytes(Words: tl.tensor, wanted: tl.tensor, PTX: tl.constexpr) -> tl.
             pack=1,
         )
     else:
-        return tl.load(Words, wanted), tl.load(Words + 1, wanted), tl.load(Words + 2, wanted), tl.load(Words + 3, wanted)
+        return (
+            tl.load(Words, wanted),
+            tl.load(Words + 1, wanted),
+            tl.load(Words + 2, wanted),
+            tl.load(Words + 3, wanted),
+        )
 
 
 @triton.jit

@@ -80,7 +80,11 @@ class Attention(PatternPass):
     def explain(self, miss: Miss, module: str) -> Miss:
         if miss.found is not None and name_of(miss.found) == "dropout":
             return Miss("attention dropout is on")
-        return Miss("the attention weights leave the graph, for output_attentions or at a graph break") if str(miss).endswith("is returned") else miss
+        return (
+            Miss("the attention weights leave the graph, for output_attentions or at a graph break")
+            if str(miss).endswith("is returned")
+            else miss
+        )
 
     def run(self, scope: Scope) -> list[Outcome]:
         outcomes = super().run(scope)

@@ -92,7 +92,9 @@ class PatternPass(Pass):
                 outcomes.append(Outcome(self.name, module, "declined", unavailable))
             except Miss as miss:
                 why = self.explain(miss, module)
-                outcomes.append(Outcome(self.name, module, "skipped" if isinstance(why, Skip) else "declined", str(why)))
+                outcomes.append(
+                    Outcome(self.name, module, "skipped" if isinstance(why, Skip) else "declined", str(why))
+                )
         if unavailable:
             warnings.warn(f"gptoss_compile: the {self.name} pass is off, because {unavailable}", stacklevel=1)
         moved: dict[Node, Node] = {}

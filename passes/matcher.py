@@ -164,13 +164,17 @@ def emit(before: Node, code: Callable[..., Any], **arguments: Any) -> list[Node]
         proxies = torch.fx.map_arg(arguments, lambda node: Proxy(node, tracer))
         results = [proxy.node for proxy in tree_leaves(code(**proxies))]
     while (previous := previous.next) is not before:
-        previous.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
+        previous.meta.update(
+            {key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta}
+        )
     return results
 
 
 def substitute(match: Match, code: Callable[..., Any], arguments: dict[str, Any], moved: dict[Node, Node]) -> None:
     """Replace a match by `code`. `moved` records the results' new nodes, which a later match may have as inputs."""
-    arguments = {name: moved.get(value, value) if isinstance(value, Node) else value for name, value in arguments.items()}
+    arguments = {
+        name: moved.get(value, value) if isinstance(value, Node) else value for name, value in arguments.items()
+    }
     first = min(match.results, key=match.flow.position.__getitem__)
     for old, new in zip(match.results, emit(first, code, **arguments), strict=True):
         new.meta["example_value"] = value_of(old)

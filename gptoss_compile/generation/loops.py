@@ -59,10 +59,20 @@ def _on_device(columns: Iterator[Tensor], request: Request, ends: tuple[int, ...
 
 
 def _on_host(
-    decoder: Decoder, step: Step, logits: Tensor, sequences: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
+    decoder: Decoder,
+    step: Step,
+    logits: Tensor,
+    sequences: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
 ) -> dict[str, Any]:
     """Processors and criteria get the same arguments as from stock's loop."""
-    kept = {name: () if config.return_dict_in_generate and getattr(config, f"output_{name}") else None for name in ("scores", "logits")}
+    kept = {
+        name: () if config.return_dict_in_generate and getattr(config, f"output_{name}") else None
+        for name in ("scores", "logits")
+    }
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     ended = sequences.new_zeros(len(sequences), dtype=torch.bool)
     while True:

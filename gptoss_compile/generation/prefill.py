@@ -10,7 +10,9 @@ from .step import Keys, Step
 CHUNK = 8192  # Tokens. More would be little faster, and activations take about 150 kB for each.
 
 
-def _chunk(step: Step, pools: Pools, row: Tensor, index: Tensor, tokens: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
+def _chunk(
+    step: Step, pools: Pools, row: Tensor, index: Tensor, tokens: Tensor, positions: Tensor, wanted: Tensor
+) -> Tensor:
     """A ring cannot hold a chunk, so sliding layers work in a scratch cache: each row's window, then its new tokens."""
     ring, window = pools.tensors[SLIDING], pools.slots[SLIDING]
     rows, counts = row.unique_consecutive(return_counts=True)
@@ -33,7 +35,9 @@ def _chunk(step: Step, pools: Pools, row: Tensor, index: Tensor, tokens: Tensor,
     scratch = ring.new_empty(*ring.shape[:3], len(owner), ring.shape[4])
     scratch[:, :, :, old] = ring[:, :, :, old_slots]
     keys = {FULL: Keys(*on_device[:3]), SLIDING: Keys(*on_device[3:])}
-    logits = step(tokens, positions, wanted, keys, {FULL: pools.tensors[FULL][:, :, None], SLIDING: scratch[:, :, None]})
+    logits = step(
+        tokens, positions, wanted, keys, {FULL: pools.tensors[FULL][:, :, None], SLIDING: scratch[:, :, None]}
+    )
     ring[:, :, :, kept_slots] = scratch[:, :, :, kept]
     return logits[0]
 

@@ -100,6 +100,8 @@ def read(model: Any, input_ids: Tensor, config: Any, synced: bool, arguments: di
     _require(mask[:, -1].all() and (mask[:, 1:] >= mask[:, :-1]).all(), "the padding is not all on the left")
     tokens = input_ids.cpu()[:, past - width :]
     if not 0 <= tokens.min() <= tokens.max() < (vocabulary := model.get_input_embeddings().weight.shape[0]):
-        raise IndexError(f"token ids must be from 0 to {vocabulary - 1}, not {int(tokens.min())} to {int(tokens.max())}")
+        raise IndexError(
+            f"token ids must be from 0 to {vocabulary - 1}, not {int(tokens.min())} to {int(tokens.max())}"
+        )
     positions = arguments["position_ids"].cpu()[:, past - width :].expand(tokens.shape)
     return Request(input_ids, tokens, positions, width - mask.sum(1), past, cache)

@@ -79,7 +79,9 @@ class Sampler:
             self.warpers.append(kind.__new__(kind))  # type: ignore[call-overload]
             vars(self.warpers[-1]).update(attributes)
         vocabulary = torch.arange(len(like), device=like.device)
-        self.is_end, self.is_banned = (torch.isin(vocabulary, vocabulary.new_tensor(ids)) for ids in (settings.ends, settings.banned))
+        self.is_end, self.is_banned = (
+            torch.isin(vocabulary, vocabulary.new_tensor(ids)) for ids in (settings.ends, settings.banned)
+        )
         self.ban = torch.zeros_like(like)
         self.ended = like.new_zeros(batch, 1, dtype=torch.bool)
         self.seen = like.new_zeros(batch, len(like) if settings.penalty else 0, dtype=torch.bool)

@@ -120,7 +120,12 @@ class Step:
         return self.graph, [*map(_addresses, (*fixed, *self.model.get_input_embeddings().parameters()))]
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, wanted: Tensor, keys: dict[str, Keys], caches: Mapping[str, Iterable[Tensor]]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        wanted: Tensor,
+        keys: dict[str, Keys],
+        caches: Mapping[str, Iterable[Tensor]],
     ) -> Tensor:
         """Logits [B, wanted, vocabulary]. For each kind of layer, `caches` has [layers, 2, B, H_kv, slots, D]."""
         config, layers = self.model.config, {kind: iter(cache) for kind, cache in caches.items()}

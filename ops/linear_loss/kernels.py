@@ -26,7 +26,12 @@ def log_sum_exp_kernel(Logits: tl.tensor, Lse: tl.tensor, WIDTH: tl.constexpr, O
 
 @triton.jit
 def logit_gradients_kernel(
-    Logits: tl.tensor, Lse: tl.tensor, Targets: tl.tensor, DLosses: tl.tensor, WIDTH: tl.constexpr, OVERLAP: tl.constexpr
+    Logits: tl.tensor,
+    Lse: tl.tensor,
+    Targets: tl.tensor,
+    DLosses: tl.tensor,
+    WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     follow(OVERLAP)

@@ -39,7 +39,9 @@ def _load_weights(layer: tl.tuple, first_block: tl.tensor, ITEM: tl.constexpr, S
 
 
 @triton.jit
-def _load_inputs(Pairs: tl.tensor, wanted: tl.tensor, first_block: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+def _load_inputs(
+    Pairs: tl.tensor, wanted: tl.tensor, first_block: tl.tensor, step: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
     Pairs += tl.minimum(first_block + step * 4 * SHAPE.splits, SHAPE.k // 32 - 1) * 16
     inputs = ()
     for word in tl.static_range(4):
@@ -61,7 +63,9 @@ def _multiply(weights: tl.tuple, inputs: tl.tuple, inside: tl.tensor, sums: tl.t
 
 
 @triton.jit
-def _store(total: tl.tensor, target: tl.tensor, wanted: tl.tensor, band: tl.constexpr, outputs: tl.tuple, SHAPE: tl.constexpr) -> None:
+def _store(
+    total: tl.tensor, target: tl.tensor, wanted: tl.tensor, band: tl.constexpr, outputs: tl.tuple, SHAPE: tl.constexpr
+) -> None:
     """`total` is [8 pairs of rows, tokens, 2]."""
     Out, alpha, limit = outputs
     upper, lower = total.split()
@@ -75,7 +79,9 @@ def _store(total: tl.tensor, target: tl.tensor, wanted: tl.tensor, band: tl.cons
 
 
 @triton.jit
-def _start(layer: tl.tuple, Bias: tl.tensor, first_block: tl.tensor, biased: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+def _start(
+    layer: tl.tuple, Bias: tl.tensor, first_block: tl.tensor, biased: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
     """The first weights, and each band's biases in the threads that add them."""
     BANDS: tl.constexpr = SHAPE.bands
     AHEAD: tl.constexpr = SHAPE.ahead
@@ -145,7 +151,9 @@ def moe_lone_kernel(
         totals += ((upper, totals[item][1] + tl.where(mine, sums[2 + item // BANDS % 2], 0.0)),)
 
     for band in tl.static_range(BANDS):
-        pair = tl.join(totals[ITEMS + band][0], totals[ITEMS + band][1]) * HEADROOM + tl.join(biases[band][0], biases[band][1])
+        pair = tl.join(totals[ITEMS + band][0], totals[ITEMS + band][1]) * HEADROOM + tl.join(
+            biases[band][0], biases[band][1]
+        )
         if not SHAPE.gated:
             pair = tl.where(routed[:, None], pair * share.to(tl.float32)[:, None], 0.0)
         total = tl.sum(tl.sum(pair.reshape(SHAPE.slots * SHAPE.splits, 8, 4, 2), 2, keep_dims=True), 0)

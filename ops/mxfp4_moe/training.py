@@ -35,12 +35,21 @@ def _chunk(d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, experts: 
     d_routes = kernels.many(before, 1, order, gate_up, tiles, x.new_empty(routes, hidden), transposed=True)
     d_x = kernels.sum_routes(d_routes, indices, torch.ones_like(weights), count)
     chosen = (indices[..., None] == torch.arange(count, device=x.device)).to(x.dtype)
-    return d_x, d_weights, chosen.view(routes, count).T @ before, (chosen * weights[..., None]).sum(1).T.to(x.dtype) @ d_out
+    return (
+        d_x,
+        d_weights,
+        chosen.view(routes, count).T @ before,
+        (chosen * weights[..., None]).sum(1).T.to(x.dtype) @ d_out,
+    )
 
 
-def backward(d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def backward(
+    d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, experts: Experts
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     experts = kernels.dense_experts(experts)
     chunks = zip(*(t.contiguous().split(CHUNK) for t in (d_out, x, indices, weights)), strict=True)
     d_x, d_weights, *d_biases = zip(*(_chunk(*chunk, experts) for chunk in chunks), strict=True)
-    d_gate_up, d_down = (torch.stack(parts).sum(0).to(layer.bias.dtype) for parts, layer in zip(d_biases, experts[:2], strict=True))
+    d_gate_up, d_down = (
+        torch.stack(parts).sum(0).to(layer.bias.dtype) for parts, layer in zip(d_biases, experts[:2], strict=True)
+    )
     return torch.cat(d_x), torch.cat(d_weights), d_gate_up, d_down

@@ -154,5 +154,7 @@ def _gradients(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _forward.register_fake(_outputs)
-_backward.register_fake(lambda d_out, out, lse, q, *rest: (torch.empty_like(out), *(x.new_empty(x.shape) for x in rest[:3])))
+_backward.register_fake(
+    lambda d_out, out, lse, q, *rest: (torch.empty_like(out), *(x.new_empty(x.shape) for x in rest[:3]))
+)
 _forward.register_autograd(_gradients, setup_context=_save)

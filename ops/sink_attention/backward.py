@@ -113,7 +113,10 @@ def attention_dkv_kernel(
     follow(OVERLAP)
     kv_head, batch = tl.program_id(1), tl.program_id(2).to(tl.int64)
     key = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    key_rows, wanted = ((batch * (HEADS // GROUP) + kv_head) * keys + key) * HEAD, readable(KeyMask, batch * keys, key, keys)
+    key_rows, wanted = (
+        ((batch * (HEADS // GROUP) + kv_head) * keys + key) * HEAD,
+        readable(KeyMask, batch * keys, key, keys),
+    )
     k, v = load_rows(K, key_rows, wanted, HEAD, BLOCK_D), load_rows(V, key_rows, wanted, HEAD, BLOCK_D)
     first = tl.load(FirstQuery + batch * tl.num_programs(0) + tl.program_id(0))
     last = tl.load(LastQuery + batch * tl.num_programs(0) + tl.program_id(0))

@@ -86,7 +86,9 @@ def _tile_loader(x: Tensor, block: list[int]) -> TensorDescriptor | None:
     return TensorDescriptor.from_tensor(x, block) if aligned else None
 
 
-def _prefill(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, mask: Mask, out: Tensor, lse: Tensor) -> None:
+def _prefill(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, mask: Mask, out: Tensor, lse: Tensor
+) -> None:
     inputs, sizes, constants = arguments(q, k, v, sinks, scale, mask)
     batch, heads, queries, _ = q.shape
     tiles = prefill_tiles(q, mask)
@@ -146,7 +148,9 @@ def backward(
     (*_, key_mask, bias), (*_, bias_strides, queries, keys, _, _), constants = arguments(q, k, v, sinks, scale, mask)
     del constants["CAUSAL"]
     start, end = mask.ranges(q, k)
-    start, end = (torch.where(start < end, bound, empty).int().contiguous() for bound, empty in ((start, keys), (end, 0)))
+    start, end = (
+        torch.where(start < end, bound, empty).int().contiguous() for bound, empty in ((start, keys), (end, 0))
+    )
     (batch, heads, _, _), packed = q.shape, math.gcd(constants["GROUP"], 8)
     d_q, d_k, d_v, delta = torch.empty_like(out), k.new_empty(k.shape), v.new_empty(v.shape), torch.empty_like(lse)
     q, d_out = (x.transpose(1, 2).contiguous() for x in (q, d_out))

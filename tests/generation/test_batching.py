@@ -1,11 +1,11 @@
 import pytest
 import torch
-from helpers import DEVICE, compiles, pair, small_stock, tokens
 from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 from gptoss_compile import from_pretrained, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
 from gptoss_compile.ops import paged_attention
+from helpers import DEVICE, compiles, pair, small_stock, tokens
 
 
 def answers(model, prompts, count, cache=None, **settings):
@@ -29,7 +29,10 @@ def paged_calls(monkeypatch):
 
 
 def test_the_small_model_gives_stocks_results(paged_calls):
-    model, stock = from_pretrained(SMALL_MODEL, dtype=torch.float32, device_map=DEVICE), small_stock(dtype=torch.float32)
+    model, stock = (
+        from_pretrained(SMALL_MODEL, dtype=torch.float32, device_map=DEVICE),
+        small_stock(dtype=torch.float32),
+    )
     text = AutoTokenizer.from_pretrained(SMALL_MODEL)(TEXT).input_ids
     prompts = [text[:3], text[5:14], text[20:40], text[10:100]]
     assert answers(model, prompts, 40) == answers(stock, prompts, 40) == one_by_one(model, prompts, 40)

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from accuracy import assert_accurate
-from helpers import DEVICE, assert_same, compiles, counting_ops, padded, pair, small_stock, tokens
 
 from benchmarks import models
 from gptoss_compile import from_pretrained, optimize, report
@@ -15,6 +14,7 @@ from gptoss_compile.accuracy import median_error
 from gptoss_compile.cli import SMALL_MODEL
 from gptoss_compile.generation import decoder, prefill
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
+from helpers import DEVICE, assert_same, compiles, counting_ops, padded, pair, small_stock, tokens
 
 ON_DEVICE = "the fast loop, " + ("replaying a CUDA graph" if DEVICE == "cuda" else "without a CUDA graph")
 ON_HOST = f"{ON_DEVICE}, with a host sync"
@@ -82,7 +82,9 @@ def test_ops_run_and_nothing_compiles_for_new_shapes():
     seeded(both[0], **padded(4))
     with counting_ops() as counts:
         seeded(both[0], **padded(4))
-    assert all(counts[op] for op in ("_qkv_rope_store", "_sink_attention_forward", "_norm_route", "mxfp4_moe", "_linear"))
+    assert all(
+        counts[op] for op in ("_qkv_rope_store", "_sink_attention_forward", "_norm_route", "mxfp4_moe", "_linear")
+    )
     for count, lengths in ((5, (4,)), (40, (30, 2)), (5, (7,))):
         ours = assert_same_tokens(both, **padded(*lengths), max_new_tokens=count)
         results.append((ours, ours.clone()))
@@ -115,7 +117,12 @@ def test_custom_processors_and_criteria(both, settings):
 
 
 def test_scores_and_logits(both):
-    settings = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True, "repetition_penalty": 2.0}
+    settings = {
+        "return_dict_in_generate": True,
+        "output_scores": True,
+        "output_logits": True,
+        "repetition_penalty": 2.0,
+    }
     inputs = padded(5, 19)
     ours, theirs = (seeded(model, **inputs, **settings) for model in both)
     assert list(ours) == list(theirs)
@@ -157,7 +164,9 @@ def test_the_rest_takes_stocks_loop_on_fused_ops(settings, reason):
 
 def test_assisted_by_another_optimized_model():
     (model, stock), (assistant, _), ids = pair(), pair(), tokens(1, 10)
-    assert torch.equal(model.generate(ids, assistant_model=assistant, max_new_tokens=5), stock.generate(ids, max_new_tokens=5))
+    assert torch.equal(
+        model.generate(ids, assistant_model=assistant, max_new_tokens=5), stock.generate(ids, max_new_tokens=5)
+    )
 
 
 def test_static_caches(both):
@@ -212,9 +221,15 @@ def test_changed_weights_and_modes_never_replay_a_stale_graph():
 
 
 def test_pipeline_and_stop_strings_on_the_small_model():
-    both, tokenizer = (from_pretrained(SMALL_MODEL, device_map=DEVICE).float(), small_stock(dtype=torch.float32)), transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
+    both, tokenizer = (
+        (from_pretrained(SMALL_MODEL, device_map=DEVICE).float(), small_stock(dtype=torch.float32)),
+        transformers.AutoTokenizer.from_pretrained(SMALL_MODEL),
+    )
     settings = {"max_new_tokens": 60, "do_sample": False}
-    ours, theirs = (transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=DEVICE)("The class", **settings) for model in both)
+    ours, theirs = (
+        transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=DEVICE)("The class", **settings)
+        for model in both
+    )
     assert ours == theirs and report(both[0]).loop == ON_DEVICE
     inputs = tokenizer("The class", return_tensors="pt").to(DEVICE)
     stopped = assert_same_tokens(both, ON_HOST, **inputs, stop_strings=["e"], tokenizer=tokenizer)
@@ -227,14 +242,30 @@ def test_sampled_tokens_follow_stocks_distribution(both):
     model, stock = both
     drawn = seeded(model, input_ids=ids, do_sample=True, top_k=4, num_return_sequences=rows, max_new_tokens=2)[:, 5:]
     first = int(drawn[:, 0].mode().values)
-    settings = {"do_sample": True, "top_k": 4, "return_dict_in_generate": True, "output_scores": True, "max_new_tokens": 1}
-    expected = seeded(stock, input_ids=torch.cat([ids, ids.new_tensor([[first]])], 1), **settings).scores[0][0].softmax(-1)
+    settings = {
+        "do_sample": True,
+        "top_k": 4,
+        "return_dict_in_generate": True,
+        "output_scores": True,
+        "max_new_tokens": 1,
+    }
+    expected = (
+        seeded(stock, input_ids=torch.cat([ids, ids.new_tensor([[first]])], 1), **settings).scores[0][0].softmax(-1)
+    )
     counts = collections.Counter(drawn[drawn[:, 0] == first, 1].tolist())
     assert sum(abs(count / counts.total() - expected[token]) for token, count in counts.items()) < 0.08
 
 
 def assert_loop_is_accurate(model, stock, inputs, count):
-    ours = seeded(model, **inputs, do_sample=True, max_new_tokens=count, eos_token_id=None, return_dict_in_generate=True, output_logits=True)
+    ours = seeded(
+        model,
+        **inputs,
+        do_sample=True,
+        max_new_tokens=count,
+        eos_token_id=None,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, count), value=1)
     forced = {"input_ids": ours.sequences, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     with torch.no_grad():

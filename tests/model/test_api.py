@@ -7,10 +7,10 @@ import weakref
 import pytest
 import torch
 import transformers
-from helpers import OPS, assert_same, assert_same_logits, counting_ops, pair, reasons, stock_model, tokens
 
 from gptoss_compile import NotFusedError, compiler, optimize, report, restore
 from gptoss_compile.ops.packed import Packed
+from helpers import OPS, assert_same, assert_same_logits, counting_ops, pair, reasons, stock_model, tokens
 
 ATTENTION, EXPERTS, NORM = OPS
 real_inductor = compiler.inductor
@@ -176,7 +176,14 @@ def test_the_ops_survive_export():
             return torch.ops.gptoss.mxfp4_moe(normed, indices, x[:, :2], *packed, 1.702, 7.0)
 
     e = experts(pair()[0].requires_grad_(False))
-    packed = e.gate_up_proj.blocks, e.gate_up_proj.scales, e.gate_up_proj_bias, e.down_proj.blocks, e.down_proj.scales, e.down_proj_bias
+    packed = (
+        e.gate_up_proj.blocks,
+        e.gate_up_proj.scales,
+        e.gate_up_proj_bias,
+        e.down_proj.blocks,
+        e.down_proj.scales,
+        e.down_proj_bias,
+    )
     args = torch.randn(5, 96).to(e.down_proj_bias), e.down_proj_bias[0, :1].clone(), tokens(5, 2) % 6, *packed
     torch.export.save(torch.export.export(Layer(), args), file := io.BytesIO())
     with counting_ops() as counts:

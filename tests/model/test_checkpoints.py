@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, assert_same_logits, small_stock, tokens
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
@@ -12,6 +11,7 @@ from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL
 from gptoss_compile.ops.packed import Packed
+from helpers import DEVICE, assert_same_logits, small_stock, tokens
 
 FIRST = "model.layers.0.mlp.experts.down_proj"
 
@@ -102,9 +102,15 @@ def test_experts_on_hub_kernels_are_reread():
 
 
 def test_one_layer_offloaded():
-    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0 if DEVICE == "cuda" else "cpu")
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0 if DEVICE == "cuda" else "cpu"
+    )
     places |= {f"model.layers.{layer}": "disk" if layer == 2 else places["lm_head"] for layer in range(4)}
-    model, stock, ids = from_pretrained(SMALL_MODEL, device_map=places, dtype=torch.float32), small_stock(dtype=torch.float32), tokens(2, 9)
+    model, stock, ids = (
+        from_pretrained(SMALL_MODEL, device_map=places, dtype=torch.float32),
+        small_stock(dtype=torch.float32),
+        tokens(2, 9),
+    )
     assert_same_logits(model, stock, ["mxfp4_moe"], input_ids=ids)
     assert any("graph break" in miss.reason for miss in report(model).misses)
     assert torch.equal(*(m.generate(ids, max_new_tokens=1, do_sample=False) for m in (model, stock)))

@@ -7,25 +7,28 @@ import sys
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import padded, pair, tokens
 from transformers import GptOssConfig
 
 from gptoss_compile import drawing, optimize, report, verify
 from gptoss_compile.cli import main
 from gptoss_compile.passes.fusion import Outcome
 from gptoss_compile.passes.render import Line
+from helpers import padded, pair, tokens
 
 
 def test_report_before_any_call():
     found = report(pair(num_hidden_layers=4, options={"disable": ["experts"]})[0])
-    assert_expected_inline(str(found).partition("\n\n")[0], """\
+    assert_expected_inline(
+        str(found).partition("\n\n")[0],
+        """\
 pass       module                    layers  status   reason
 attention  self_attn                 0-3     fused
 experts    mlp.experts               0-3     skipped  the pass is disabled
 norm       input_layernorm           0       skipped  no residual add comes before the first norm
 norm       post_attention_layernorm  0-3     fused
 norm       input_layernorm           1-3     fused
-norm       norm                              fused""")
+norm       norm                              fused""",
+    )
     assert json.loads(json.dumps(found.as_dict()))["sites"][0]["status"] == "fused"
     assert found.bytes_saved == 4 * 6 * 3 * 64 * 96 * (4 - 17 / 32)
     assert found._repr_html_().count("<tr>") == 7
@@ -36,7 +39,9 @@ def test_dumps(tmp_path, monkeypatch):
     pair()[0](tokens(2, 5))
     folder = tmp_path / "00-forward"
     stages = ["1-attention", "2-experts", "3-norm"]
-    assert {f.name for f in folder.iterdir()} == {"0-stock.py", "layer.html"} | {f"{s}.{e}" for s in stages for e in ("py", "diff")}
+    assert {f.name for f in folder.iterdir()} == {"0-stock.py", "layer.html"} | {
+        f"{s}.{e}" for s in stages for e in ("py", "diff")
+    }
     assert re.search(r"^\+.*gptoss\.mxfp4_moe", (folder / "2-experts.diff").read_text(), re.MULTILINE)
     assert "gptoss." not in (folder / "0-stock.py").read_text()
     assert "gptoss.sink_attention" in (folder / "layer.html").read_text()
@@ -44,7 +49,9 @@ def test_dumps(tmp_path, monkeypatch):
 
 def test_names_from_the_model_stay_text_in_the_page():
     lines = [Line(None, "v0 = linear(<script>)", [])]
-    assert "<script>" not in drawing.page("step", {"stock": lines, "norm": lines}, [Outcome("norm", "", "declined", "<script>")])
+    assert "<script>" not in drawing.page(
+        "step", {"stock": lines, "norm": lines}, [Outcome("norm", "", "declined", "<script>")]
+    )
 
 
 def test_graphs_reach_torch_trace(tmp_path):
@@ -60,7 +67,11 @@ def test_verify_passes():
 
 @pytest.mark.parametrize(
     ("op", "inner", "pass_name"),
-    [("sink_attention", "_forward", "attention"), ("add_rms_norm", "add_rms_norm", "norm"), ("mxfp4_moe", "mxfp4_moe", "experts")],
+    [
+        ("sink_attention", "_forward", "attention"),
+        ("add_rms_norm", "add_rms_norm", "norm"),
+        ("mxfp4_moe", "mxfp4_moe", "experts"),
+    ],
 )
 def test_verify_names_a_planted_fault(op, inner, pass_name, monkeypatch):
     model, _ = pair(torch.bfloat16)

@@ -5,12 +5,24 @@ import pytest
 import torch
 import transformers
 from accuracy import assert_accurate
-from helpers import DEVICE, OPS, assert_same, assert_same_logits, compiles, counting_ops, padded, pair, small_stock, stock_model, tokens
 
 from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.accuracy import median_error
 from gptoss_compile.cli import SMALL_MODEL, TEXT
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
+from helpers import (
+    DEVICE,
+    OPS,
+    assert_same,
+    assert_same_logits,
+    compiles,
+    counting_ops,
+    padded,
+    pair,
+    small_stock,
+    stock_model,
+    tokens,
+)
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

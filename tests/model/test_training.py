@@ -5,9 +5,9 @@ import peft
 import pytest
 import torch
 from accuracy import assert_accurate
-from helpers import OPS, assert_same, assert_same_logits, compiles, counting_ops, padded, pair, stock_model, tokens
 
 from gptoss_compile import compiler, optimize, report
+from helpers import OPS, assert_same, assert_same_logits, compiles, counting_ops, padded, pair, stock_model, tokens
 
 EXPERT_WEIGHTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 BACKWARD_OPS = ("_sink_attention_backward", "_mxfp4_moe_backward")
@@ -77,7 +77,9 @@ def test_full_fine_tuning_with_dense_experts():
 def test_loss_only():
     model, stock = pair(options={"loss_only": True})
     inputs = padded(12, 7)
-    assert_same_gradients(model, stock, inputs, ("_linear_loss", "_linear_loss_backward", *OPS), num_items_in_batch=torch.tensor(9))
+    assert_same_gradients(
+        model, stock, inputs, ("_linear_loss", "_linear_loss_backward", *OPS), num_items_in_batch=torch.tensor(9)
+    )
     assert_same_gradients(model, stock, inputs, ("_linear_loss",))
     assert model(**inputs, labels=inputs["input_ids"], use_cache=False).logits is None
     assert_same_logits(model.eval(), stock.eval(), **inputs, labels=inputs["input_ids"])

@@ -31,7 +31,9 @@ def compile_instead(kernel, *args, grid, warmup, run=triton.JITFunction.run, **o
 
 def pretend(name):
     capability = int(name.removeprefix("sm_")) if name.startswith("sm_") else 0
-    triton.runtime.driver.set_active(Driver(GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", name, 64)))
+    triton.runtime.driver.set_active(
+        Driver(GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", name, 64))
+    )
     triton.JITFunction.run = functools.partialmethod(compile_instead)
     modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     for module in modules:
@@ -43,13 +45,23 @@ def run_ops(dtype):
         return torch.empty(shape, dtype=dtype)
 
     def packed(n):
-        return empty(32, n, WIDTH // 32, 16, dtype=torch.uint8), empty(32, WIDTH // 32, n, dtype=torch.uint8).mT, empty(32, n)
+        return (
+            empty(32, n, WIDTH // 32, 16, dtype=torch.uint8),
+            empty(32, WIDTH // 32, n, dtype=torch.uint8).mT,
+            empty(32, n),
+        )
 
     for tokens in (1, 8, 64, 512, 2048) if dtype == torch.bfloat16 else (64,):
-        x, indices, experts = empty(tokens, WIDTH), empty(tokens, 4, dtype=torch.int64), (*packed(2 * WIDTH), *packed(WIDTH))
+        x, indices, experts = (
+            empty(tokens, WIDTH),
+            empty(tokens, 4, dtype=torch.int64),
+            (*packed(2 * WIDTH), *packed(WIDTH)),
+        )
         op.mxfp4_moe(x, indices, empty(tokens, 4), *experts, 1.702, 7.0)
         q, cache, slots = empty(1, tokens, 4096), empty(1, 8, 512, 64), empty(1, tokens, dtype=torch.int64)
-        op.sink_attention(q.unflatten(2, (64, 64)).transpose(1, 2), cache, cache, empty(64), None, False, None, slots, slots)
+        op.sink_attention(
+            q.unflatten(2, (64, 64)).transpose(1, 2), cache, cache, empty(64), None, False, None, slots, slots
+        )
         op.add_rms_norm(x, x, x[0], 1e-5)
         if tokens <= 64:
             weights, angles = [empty(n, WIDTH) for n in (4096, 512, 512)], empty(1, tokens, 32)

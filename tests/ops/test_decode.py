@@ -8,7 +8,13 @@ from gptoss_compile.ops.decode import reference
 ops = torch.ops.gptoss
 CASES = pytest.mark.parametrize(
     ("batch", "length", "dtype"),
-    [(1, 1, torch.bfloat16), (3, 1, torch.float32), (3, 2, torch.bfloat16), (2, 10, torch.bfloat16), (1, 70, torch.bfloat16)],
+    [
+        (1, 1, torch.bfloat16),
+        (3, 1, torch.float32),
+        (3, 2, torch.bfloat16),
+        (2, 10, torch.bfloat16),
+        (1, 70, torch.bfloat16),
+    ],
 )
 
 

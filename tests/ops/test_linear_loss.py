@@ -10,12 +10,18 @@ op = torch.ops.gptoss._linear_loss
 def inputs(device, tokens, vocabulary, dtype):
     targets = torch.randint(vocabulary, (tokens,), device=device)
     targets[::3] = -100
-    return torch.randn(tokens, 24, device=device).to(dtype), torch.randn(vocabulary, 24, device=device).to(dtype), targets
+    return (
+        torch.randn(tokens, 24, device=device).to(dtype),
+        torch.randn(vocabulary, 24, device=device).to(dtype),
+        targets,
+    )
 
 
 def stock(x, weight, targets):
     logits = x @ weight.T
-    return torch.nn.functional.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), targets, reduction="none")
+    return torch.nn.functional.cross_entropy(
+        logits.to(torch.promote_types(x.dtype, torch.float32)), targets, reduction="none"
+    )
 
 
 def results(function, x, weight, targets):

@@ -23,7 +23,9 @@ def batch(requests, window, dtype):
         news.append((q, k[:, :, past:], v[:, :, past:]))
         exact.append(reference(q.double(), k.double(), v.double(), sinks.double(), 0.3, Mask(True, window)))
     inputs = [torch.cat(parts, 2) for parts in zip(*news, strict=True)]
-    return [*inputs, sinks, 0.3, *cache, torch.tensor(starts), *torch.tensor(tokens).T, PAGE, window], torch.cat(exact, 2)
+    return [*inputs, sinks, 0.3, *cache, torch.tensor(starts), *torch.tensor(tokens).T, PAGE, window], torch.cat(
+        exact, 2
+    )
 
 
 @pytest.mark.parametrize(("dtype", "allowed"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-3)])
@@ -36,4 +38,7 @@ def test_each_request_is_as_if_alone(device, requests, window, dtype, allowed):
 
 
 def test_opcheck():
-    torch.library.opcheck(torch.ops.gptoss._paged_attention, tuple(x.nan_to_num() if torch.is_tensor(x) else x for x in batch([(20, 3)], 8, torch.float32)[0]))
+    torch.library.opcheck(
+        torch.ops.gptoss._paged_attention,
+        tuple(x.nan_to_num() if torch.is_tensor(x) else x for x in batch([(20, 3)], 8, torch.float32)[0]),
+    )

@@ -4,11 +4,11 @@ import functools
 
 import pytest
 import torch
-from helpers import DEVICE, OPS, assert_same, assert_same_logits, pair, reasons, tokens
 from transformers.models.gpt_oss import modeling_gpt_oss
 
 from gptoss_compile import NotFusedError, optimize, report
 from gptoss_compile.passes import pattern
+from helpers import DEVICE, OPS, assert_same, assert_same_logits, pair, reasons, tokens
 
 ATTENTION, EXPERTS, NORM = OPS
 
@@ -30,7 +30,9 @@ def norm_over_tokens(norm, x):
     return (norm.weight * (wide * torch.rsqrt(wide.pow(2).mean(-2, keepdim=True) + norm.variance_epsilon))).to(x.dtype)
 
 
-@pytest.mark.parametrize(("forward", "reason"), [(llama_norm, "mul at test_near_misses.py"), (norm_over_tokens, "has -2")])
+@pytest.mark.parametrize(
+    ("forward", "reason"), [(llama_norm, "mul at test_near_misses.py"), (norm_over_tokens, "has -2")]
+)
 def test_other_norms(forward, reason):
     def change(backbone):
         for norm in (backbone.norm, backbone.layers[0].post_attention_layernorm):

@@ -3,12 +3,12 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import pair
 
 from gptoss_compile.generation.step import Tracer
 from gptoss_compile.passes.render import layer_lines
 from gptoss_compile.state import required_state
 from gptoss_compile.testing import snapshot
+from helpers import pair
 
 
 def step(*disable):
@@ -18,7 +18,9 @@ def step(*disable):
 
 
 def test_forward():
-    assert_expected_inline(snapshot(pair(torch.bfloat16)[0]), """\
+    assert_expected_inline(
+        snapshot(pair(torch.bfloat16)[0]),
+        """\
 v0 = linear(in0, q_proj.weight, q_proj.bias)
 v1 = linear(in0, k_proj.weight, k_proj.bias)
 v2 = linear(in0, v_proj.weight, v_proj.bias)
@@ -45,22 +47,28 @@ v22 = linear(v21[0], router.weight, router.bias)
 v23 = topk(v22, 2, dim=-1)
 v24 = softmax(v23[0], dim=1, dtype=bfloat16)
 v25 = gptoss.mxfp4_moe(v21[0], v23[1], v24, gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7)
-v26 = gptoss.add_rms_norm(v25, v21[1], norm.weight, 1e-05)""")
+v26 = gptoss.add_rms_norm(v25, v21[1], norm.weight, 1e-05)""",
+    )
 
 
 def test_generation_step():
-    assert_expected_inline(step(), """\
+    assert_expected_inline(
+        step(),
+        """\
 v0 = gptoss._qkv_rope_store(in0, [q_proj.weight, k_proj.weight, v_proj.weight], [q_proj.bias, k_proj.bias, v_proj.bias], in1, in2, in3, in4, in5)
 v1 = size(in3, 3)
 v2 = gptoss.sink_attention(v0, in3, in4, sinks, 0.25, causal=False, key_start=in6, key_end=in7)
 v3 = gptoss._linear(v2, o_proj.weight, o_proj.bias)
 v4 = gptoss._norm_route(v3, in8, post_attention_layernorm.weight, 1e-05, router.weight, router.bias, 2)
 v5 = gptoss.mxfp4_moe(v4[0], v4[3], v4[2], gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7)
-v6 = gptoss.add_rms_norm(v5, v4[1], norm.weight, 1e-05)""")
+v6 = gptoss.add_rms_norm(v5, v4[1], norm.weight, 1e-05)""",
+    )
 
 
 def test_generation_step_without_qkv_and_router():
-    assert_expected_inline(step("qkv", "router"), """\
+    assert_expected_inline(
+        step("qkv", "router"),
+        """\
 v0 = gptoss._linear(in0, q_proj.weight, q_proj.bias)
 v1 = gptoss._linear(in0, k_proj.weight, k_proj.bias)
 v2 = gptoss._linear(in0, v_proj.weight, v_proj.bias)
@@ -73,7 +81,8 @@ v8 = gptoss._linear(v7[0], router.weight, router.bias)
 v9 = topk(v8, 2, dim=-1)
 v10 = softmax(v9[0], dim=1, dtype=bfloat16)
 v11 = gptoss.mxfp4_moe(v7[0], v9[1], v10, gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7)
-v12 = gptoss.add_rms_norm(v11, v7[1], norm.weight, 1e-05)""")
+v12 = gptoss.add_rms_norm(v11, v7[1], norm.weight, 1e-05)""",
+    )
 
 
 @pytest.mark.parametrize("name", ["rope_store", "linear"])
