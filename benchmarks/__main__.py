@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import attention, batching, chart, experts, layer, norm, training, whole
+from . import attention, batching, chart, cpu, experts, layer, norm, training, whole
 from .harness import OURS, Run
 
 SUITES = {
@@ -24,6 +24,7 @@ SUITES = {
     "attention-grid": attention.measure_grid,
     "norm": norm.measure,
     "layer": layer.measure,
+    "cpu": cpu.measure,
 }
 PACKAGES = {
     "torch",
@@ -56,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"default: all of {', '.join(SUITES)}")
     parser.add_argument("--device", type=torch.device, default=torch.accelerator.current_accelerator(True) or "cpu")
-    parser.add_argument("--quick", action="store_true", help="small sizes and a tiny model; always so without CUDA")
+    parser.add_argument("--quick", action="store_true", help="small sizes, as GPU suites always take without CUDA")
     parser.add_argument("--out", type=Path, default="build/benchmarks", help="the folder (default: %(default)s)")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
@@ -67,7 +68,7 @@ def main() -> None:
     for number, name in enumerate(names, 1):
         print(f"\n[{number}/{len(names)}] {name}", flush=True)
         torch.manual_seed(0)
-        run = Run(options.device, options.quick or options.device.type != "cuda")
+        run = Run(options.device, options.quick or (options.device.type != "cuda" and name != "cpu"))
         with run.attempt("the rest", OURS), torch.no_grad():
             SUITES[name](run)
         results = json.loads(file.read_text()) if file.exists() else {}

@@ -1,6 +1,7 @@
 """A decode step of batch 1, kernel by kernel, beside the time that reading each one's weights would take."""
 
 import collections
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,7 @@ def _name(kernel: str, previous: str) -> str:
     return NAMES.get(kernel, "embedding, RoPE tables, sampling and gaps")
 
 
-def _bytes(model: Any, context: int) -> dict[str, float]:
+def bytes_read(model: Any, context: int) -> dict[str, float]:
     config, layer = model.config, model.model.layers[0]
     attention, experts, share = (
         layer.self_attn,
@@ -59,15 +60,12 @@ def profile(run: Run, model: Any, generate: Callable[[int], torch.Tensor]) -> No
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         generate(STEPS + 3)
     kernels = sorted((e.time_range.end, e.name) for e in profiler.events() if e.device_type.name == "CUDA")
-    charged = [
-        (_name(name, previous), end - before)
-        for (before, previous), (end, name) in zip(kernels, kernels[1:], strict=False)
-    ]
+    charged = [(_name(name, previous), end - before) for (before, previous), (end, name) in itertools.pairwise(kernels)]
     ends = [place for place, (name, _) in enumerate(charged) if name == "lm_head"]
     times: dict[str, float] = collections.defaultdict(float)
     for name, microseconds in charged[ends[-STEPS - 1] + 1 : ends[-1] + 1]:
         times[name] += microseconds / STEPS
-    rate, sizes = copy_rate(run.device), _bytes(model, context)
+    rate, sizes = copy_rate(run.device), bytes_read(model, context)
     for name, microseconds in times.items():
         run.record(name, OURS, **{"µs": microseconds, "µs at the limit": sizes.get(name, 0) / rate * 1e6})
     run.record(

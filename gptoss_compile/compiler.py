@@ -65,12 +65,15 @@ def _source_digest() -> str:
 
 
 def inductor(module: GraphModule, inputs: list[Any], log: Log) -> Callable[..., Any]:
-    if any(x.device.type not in INDUCTOR_DEVICES for x in inputs if isinstance(x, torch.Tensor)):
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    if any(x.device.type not in INDUCTOR_DEVICES for x in tensors):
         return module.forward
     try:
         with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + _source_digest()):
             return torch._dynamo.lookup_backend("inductor")(module, inputs)
     except INDUCTOR_FAILURES as error:
+        if all(x.is_cpu for x in tensors) and not ops.cpu.is_built():  # That has named the common cause.
+            return module.forward
         log.warn_once(f"Inductor failed, so the rewritten graph runs without it, more slowly: {first_line(error)}")
         return module.forward
 

@@ -13,7 +13,7 @@ MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 SIGN_BIT = 8
 
 
-def _powers(scales: Tensor) -> Tensor:
+def powers(scales: Tensor) -> Tensor:
     """2^(s - 127) in fp32, from bits: `exp2` is not exact on every device. Byte 0 is a subnormal."""
     return (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
 
@@ -23,7 +23,7 @@ def unpack(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     values = torch.tensor([*MAGNITUDES, *(-m for m in MAGNITUDES)], device=blocks.device)
     pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], -1)
     weight = torch.nn.functional.embedding(blocks.int(), pairs).flatten(-2)
-    return weight.mul_(_powers(scales)[..., None]).flatten(-2).to(dtype)
+    return weight.mul_(powers(scales)[..., None]).flatten(-2).to(dtype)
 
 
 def pack_exactly(weight: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -34,7 +34,7 @@ def pack_exactly(weight: Tensor) -> tuple[Tensor, Tensor] | None:
     # The scale that puts a block's largest value in [4, 8) can express whatever a larger scale can.
     exponents = grouped.abs().amax(-1).view(torch.int32) >> 23
     scales = (exponents - 2).clamp(min=0).to(torch.uint8)
-    magnitudes = (grouped.abs() / _powers(scales)[..., None]).contiguous()
+    magnitudes = (grouped.abs() / powers(scales)[..., None]).contiguous()
     codes = torch.bucketize(magnitudes, torch.tensor(MAGNITUDES[:-1], device=weight.device), out_int32=True)
     codes = (codes + SIGN_BIT * grouped.signbit()).to(torch.uint8)
     blocks = (codes[..., ::2] | codes[..., 1::2] << 4).contiguous()

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from . import cpu
+
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -65,7 +67,9 @@ def has_kernels(x: torch.Tensor) -> bool:
 
 def implementation(device: torch.device, dtype: torch.dtype) -> str:
     """What the ops run on such tensors, in words."""
-    if not has_kernels(torch.empty(0, dtype=dtype, device=device)):
+    if cpu.serves(x := torch.empty(0, dtype=dtype, device=device)):
+        return "C++ for the experts and few-token projections, and otherwise portable PyTorch, on cpu"
+    if not has_kernels(x):
         return f"portable PyTorch on {device.type}"
     tiles = "tiles tuned for it" if target_of(device).hopper and dtype == torch.bfloat16 else "general tiles"
     return f"Triton on {torch.cuda.get_device_name(device)}, with {tiles}"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import cpu
 from ..add_rms_norm import add_rms_norm
 from ..target import has_kernels
 from . import reference
@@ -21,6 +22,10 @@ def _few_tokens(x: Tensor, *weights: Tensor) -> bool:
     return has_kernels(x) and plain and 0 < x.numel() <= MOST_TOKENS * x.shape[-1]
 
 
+def _plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return (cpu.linear if cpu.serves_dense(x, weight) else torch.nn.functional.linear)(x, weight, bias)
+
+
 @torch.library.custom_op("gptoss::_linear", mutates_args=())
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`."""
@@ -28,7 +33,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         from . import kernels
 
         return kernels.linear(x, weight, bias)
-    return torch.nn.functional.linear(x, weight, bias)
+    return _plain_linear(x, weight, bias)
 
 
 @torch.library.custom_op("gptoss::_range_mask", mutates_args=())
@@ -79,7 +84,7 @@ def qkv_rope_store(
         from . import kernels
 
         return kernels.qkv_rope_store(x, weights, biases, cos, sin, keys, values, slots)
-    q, k, v = (torch.nn.functional.linear(x, *layer) for layer in zip(weights, biases, strict=True))
+    q, k, v = (_plain_linear(x, *layer) for layer in zip(weights, biases, strict=True))
     return rope_store(q, k, v, cos, sin, keys, values, slots)
 
 

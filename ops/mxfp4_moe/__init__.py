@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import cpu
 from ..checks import check_shape
 from ..mxfp4 import BLOCK
 from ..target import has_kernels, without_autocast
 from . import linear as linear  # Registers it.
-from . import reference
+from . import on_cpu, reference
 from .reference import Experts, Projection
 
 
@@ -61,7 +62,7 @@ def mxfp4_moe(
 
         return kernels.forward(x, indices, weights, experts)
     with without_autocast(x):
-        return reference.reference(x, indices, weights, experts)
+        return (on_cpu.forward if cpu.serves(x) else reference.reference)(x, indices, weights, experts)
 
 
 @mxfp4_moe.register_fake

@@ -52,7 +52,9 @@ def _chunks(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: Mask) -> Itera
         bias[..., :-1].masked_fill_(~visible, -torch.inf)
         bias[..., -1] = sinks[:, None]
         unread = ~visible.any(2)[..., None]
-        some_k, some_v = (pad(x[:, :, keys].to(dtype).masked_fill(unread, 0), (0, 0, 0, 1)) for x in (k, v))
+        some_k, some_v = (pad(x[:, :, keys], (0, 0, 0, 1)).to(dtype) for x in (k, v))
+        for some in (some_k, some_v) if unread.any() else ():  # Slots that no query sees may hold NaN.
+            some[:, :, :-1].masked_fill_(unread, 0)
         yield Chunk(queries, keys, _fold(q[:, :, queries].to(dtype), kv_heads), some_k, some_v, _fold(bias, kv_heads))
 
 

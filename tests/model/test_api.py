@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from gptoss_compile import NotFusedError, compiler, optimize, report, restore
+from gptoss_compile.ops import cpu
 from gptoss_compile.ops.packed import Packed
 from helpers import OPS, assert_same, assert_same_logits, counting_ops, pair, reasons, stock_model, tokens
 
@@ -145,8 +147,11 @@ def test_a_missing_compiler_gives_one_message(monkeypatch):
     model, stock = (m.cpu() for m in pair(num_hidden_layers=1))
     monkeypatch.setattr(compiler, "inductor", real_inductor)
     settings = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
-    with torch._inductor.config.patch(settings), pytest.warns(UserWarning, match="Inductor failed.*C\\+\\+ compiler"):
+    monkeypatch.setattr(cpu, "_library", functools.cache(cpu._library.__wrapped__))
+    with torch._inductor.config.patch(settings), pytest.warns(UserWarning, match="C\\+\\+ compiler") as caught:
         assert_same_logits(model, stock, input_ids=tokens(2, 9).cpu())
+    assert sum("gptoss_compile" in str(warning.message) for warning in caught) == 1
+    assert report(model).kernels == "portable PyTorch on cpu"
 
 
 def test_running_out_of_recompiles_is_not_silent(monkeypatch):

@@ -4,7 +4,7 @@ from accuracy import assert_accurate, error, widened
 from transformers import GptOssConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from gptoss_compile.ops import mxfp4
+from gptoss_compile.ops import cpu, mxfp4
 from gptoss_compile.ops.mxfp4_moe import kernels
 from gptoss_compile.ops.mxfp4_moe.reference import Experts, Projection, reference
 
@@ -49,10 +49,12 @@ def check(args):
     assert_accurate(op(*args), stock(*args), exact(*args))
 
 
-@pytest.fixture(params=["portable", "few", "many"])
+@pytest.fixture(params=["portable", "c++", "few", "many"])
 def path(request, monkeypatch):
     """The device, with the op held to one of its paths."""
     if request.param == "portable":
+        monkeypatch.setattr(cpu, "serves", lambda _: False)
+    if request.param in ("portable", "c++"):
         return "cpu"
     monkeypatch.setattr(kernels, "takes_few_path", lambda *_: request.param == "few")
     return request.getfixturevalue("kernel_device")
