@@ -87,6 +87,13 @@ def _bench(options: argparse.Namespace) -> int:
     return int(not checked)
 
 
+def _serve(options: argparse.Namespace) -> int:
+    from .serving import serve
+
+    serve(options.arguments, SMALL_MODEL)
+    return 0
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -121,6 +128,10 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--json", action="store_true", help="print plain data")
     command("verify", _verify, "check each op against stock on the model's own weights", TEXT)
     command("bench", _bench, "compare stock and optimized: text, error and speed", PROMPT, 100)
+    # No flag starts with "+", so every argument is left to transformers' own parser.
+    serve = commands.add_parser("serve", help="start `transformers serve` on our ops", add_help=False, prefix_chars="+")
+    serve.add_argument("arguments", nargs="*")
+    serve.set_defaults(run=_serve)
     return parser
 
 
