@@ -139,4 +139,6 @@ def measure_step(run: Run) -> None:
     steps.profile(run, model, lambda count: generate(model, ids, count))
     for name in ("qkv", "rope_store", "router", "linear"):
         decode(run, optimize(model, disable=[name]), f"{OURS} without {name}", 1, PROMPT, NEW_TOKENS // 4)
+    prefill(run, optimize(model, disable=["last_layer"]), f"{OURS} without last_layer", [PREFILL])
     decode(run, optimize(model), OURS, 1, PROMPT, NEW_TOKENS // 4)
+    prefill(run, model, OURS, [PREFILL])

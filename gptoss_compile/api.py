@@ -77,7 +77,7 @@ def optimize(
 
 
 def restore(model: Model) -> Model:
-    """Undo `optimize`, and return the model. Packed experts become dense, which takes nearly four times their memory."""
+    """Undo `optimize`, and return the model. Packed experts become dense, at nearly four times their size."""
     outer, backbone = parts_of(model)
     if state := state_of(backbone):
         weights.unpack(backbone, state.original.trainable)

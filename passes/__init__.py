@@ -11,11 +11,12 @@ from .decode import Linear, MergedQkv, RopeStore, Router
 from .experts import Experts
 from .fusion import Outcome, Pass
 from .graph import PATH, normalize, scopes
+from .last_layer import LastLayer
 from .loss import Loss
 from .norm import Norm
 
 FORWARD_PASSES: tuple[Pass, ...] = (Attention(), Experts(), Norm())
-STEP_PASSES: tuple[Pass, ...] = (*FORWARD_PASSES, RopeStore(), MergedQkv(), Router(), Linear())
+STEP_PASSES: tuple[Pass, ...] = (*FORWARD_PASSES, RopeStore(), MergedQkv(), Router(), Linear(), LastLayer())
 LOSS_PASSES: tuple[Pass, ...] = (*FORWARD_PASSES, Loss())
 PASSES: tuple[Pass, ...] = tuple(dict.fromkeys((*STEP_PASSES, *LOSS_PASSES)))
 DISABLED = "the pass is disabled"

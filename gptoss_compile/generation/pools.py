@@ -44,7 +44,7 @@ class Pools:
         self.slots[FULL] = capacity
         self.by_row(FULL)[..., : old.shape[4], :] = old
 
-    def slot(self, kind: str, row: Tensor, index: Tensor) -> Tensor:
+    def slot(self, kind: str, row: Any, index: Any) -> Any:
         return row * self.slots[kind] + index % self.slots[kind]
 
     def _layers(self) -> list[tuple[str, Tensor]]:

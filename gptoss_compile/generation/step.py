@@ -129,9 +129,11 @@ class Step:
     ) -> Tensor:
         """Logits [B, wanted, vocabulary]. For each kind of layer, `caches` has [layers, 2, B, H_kv, slots, D]."""
         config, layers = self.model.config, {kind: iter(cache) for kind, cache in caches.items()}
-        pairs = [tuple(next(layers[kind])) for kind in config.layer_types[: config.num_hidden_layers]]
+        halves = [
+            half for kind in config.layer_types[: config.num_hidden_layers] for half in next(layers[kind]).unbind()
+        ]
         embeddings = self.model.get_input_embeddings()(tokens)
-        leaves = tree_leaves((embeddings, positions, wanted, keys[FULL], keys[SLIDING], pairs))
+        leaves = embeddings, positions, wanted, *keys[FULL], *keys[SLIDING], *halves  # In the order of `Inputs`.
         arguments = [leaves[self.places[i]] if i in self.places else given for i, given in enumerate(self.arguments)]
         return self.graph.forward(*arguments)[0]
 

@@ -94,7 +94,7 @@ def _project(
         k = tl.arange(0, TILES.depth)[None, :]
         Weight += row[:, None] * K + k
         X += tl.minimum(tl.arange(0, TILES.tokens), tokens - 1)[:, None] * K + k
-        transposed = tl.zeros((TILES.rows, TILES.tokens), tl.float32)
+        transposed = tl.zeros((Weight.shape[0], X.shape[0]), tl.float32)
         for done in range(0, K, TILES.depth):
             weight, x = tl.load(Weight + done, k < K - done, 0.0), tl.load(X + done, k < K - done, 0.0)
             transposed = tl.dot(weight, x.T, transposed, input_precision=TILES.precision)

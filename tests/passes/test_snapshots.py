@@ -56,12 +56,14 @@ def test_generation_step():
         step(),
         """\
 v0 = gptoss._qkv_rope_store(in0, [q_proj.weight, k_proj.weight, v_proj.weight], [q_proj.bias, k_proj.bias, v_proj.bias], in1, in2, in3, in4, in5)
-v1 = size(in3, 3)
-v2 = gptoss.sink_attention(v0, in3, in4, sinks, 0.25, causal=False, key_start=in6, key_end=in7)
-v3 = gptoss._linear(v2, o_proj.weight, o_proj.bias)
-v4 = gptoss._norm_route(v3, in8, post_attention_layernorm.weight, 1e-05, router.weight, router.bias, 2)
-v5 = gptoss.mxfp4_moe(v4[0], v4[3], v4[2], gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7)
-v6 = gptoss.add_rms_norm(v5, v4[1], norm.weight, 1e-05)""",
+v1 = gptoss.sink_attention(v0, in3, in4, sinks, 0.25, causal=False, key_start=in6, key_end=in7)
+v2 = gptoss._linear(v1, o_proj.weight, o_proj.bias)
+v3 = columns(v2, in8)
+v4 = columns(in9, in8)
+v5 = gptoss._norm_route(v3, v4, post_attention_layernorm.weight, 1e-05, router.weight, router.bias, 2)
+v6 = gptoss.mxfp4_moe(v5[0], v5[3], v5[2], gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7)
+v7 = reshape_as(v6, v3)
+v8 = gptoss.add_rms_norm(v7, v5[1], norm.weight, 1e-05)""",
     )
 
 
@@ -73,19 +75,20 @@ v0 = gptoss._linear(in0, q_proj.weight, q_proj.bias)
 v1 = gptoss._linear(in0, k_proj.weight, k_proj.bias)
 v2 = gptoss._linear(in0, v_proj.weight, v_proj.bias)
 v3 = gptoss._rope_store(v0, v1, v2, in1, in2, in3, in4, in5)
-v4 = size(in3, 3)
-v5 = gptoss.sink_attention(v3, in3, in4, sinks, 0.25, causal=False, key_start=in6, key_end=in7)
-v6 = gptoss._linear(v5, o_proj.weight, o_proj.bias)
-v7 = gptoss.add_rms_norm(v6, in8, post_attention_layernorm.weight, 1e-05)
-v8 = gptoss._linear(v7[0], router.weight, router.bias)
-v9 = topk(v8, 2, dim=-1)
-v10 = softmax(v9[0], dim=1, dtype=bfloat16)
-v11 = gptoss.mxfp4_moe(v7[0], v9[1], v10, gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7)
-v12 = gptoss.add_rms_norm(v11, v7[1], norm.weight, 1e-05)""",
+v4 = gptoss.sink_attention(v3, in3, in4, sinks, 0.25, causal=False, key_start=in6, key_end=in7)
+v5 = gptoss._linear(v4, o_proj.weight, o_proj.bias)
+v6 = gptoss.add_rms_norm(v5, in8, post_attention_layernorm.weight, 1e-05)
+v7 = gptoss._linear(v6[0], router.weight, router.bias)
+v8 = topk(v7, 2, dim=-1)
+v9 = softmax(v8[0], dim=1, dtype=bfloat16)
+v10 = gptoss.mxfp4_moe(v6[0], v8[1], v9, gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7)
+v11 = gptoss.add_rms_norm(v10, v6[1], norm.weight, 1e-05)""",
     )
 
 
-@pytest.mark.parametrize("name", ["rope_store", "linear"])
-def test_off_switch(name):
-    assert f"_{name}(" in step()
-    assert f"_{name}(" not in step(name)
+@pytest.mark.parametrize(
+    ("name", "call"), [("rope_store", "_rope_store"), ("linear", "_linear"), ("last_layer", "columns")]
+)
+def test_off_switch(name, call):
+    assert f"{call}(" in step()
+    assert f"{call}(" not in step(name)
