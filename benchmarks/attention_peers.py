@@ -1,4 +1,4 @@
-"""Other attention implementations. Each takes a `Problem` and returns the call to time, whose result is [B, H, L, D]."""
+"""Other attention implementations. Each takes a `Problem` and returns the call to time, which gives [B, H, L, D]."""
 
 from collections.abc import Callable
 from types import SimpleNamespace

@@ -64,9 +64,9 @@ def run(
     if backbone.training and torch.is_grad_enabled() and weights.trains_around_frozen(backbone):
         state.log.warn_once(FROZEN)
     # Checkpointing hooks the embedding with a call that would break the graph.
-    if backbone.embed_tokens._forward_hooks and arguments.get("inputs_embeds") is None:
-        if (tokens := arguments.pop("input_ids", None)) is not None:
-            arguments["inputs_embeds"] = backbone.embed_tokens(tokens)
+    only_tokens = arguments.get("input_ids") is not None and arguments.get("inputs_embeds") is None
+    if only_tokens and backbone.embed_tokens._forward_hooks:
+        arguments["inputs_embeds"] = backbone.embed_tokens(arguments.pop("input_ids"))
     if any(arguments.get(name) or getattr(backbone.config, name, None) for name in CAPTURED):
         maybe_install_capturing_hooks(backbone)  # Stock does this on first use, under a lock that Dynamo cannot trace.
     adapters.make_traceable(backbone)

@@ -98,15 +98,14 @@ def is_size(node: Node) -> bool:
 
 
 def normalize(graph: Graph) -> None:
-    """Drop idle dropout and unread items, and take sizes from the inputs, so that they keep no replaced tensor alive."""
+    """Drop idle dropout and unread items, and take sizes from the inputs, so that they keep no replaced node alive."""
     symbols = {_symbol(node): node for node in graph.find_nodes(op="placeholder") if _symbol(node) is not None}
     for node in reversed(graph.nodes):
         if _is_idle_dropout(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
-        elif is_size(node):
-            if (symbol := _symbol(node)) in symbols or (symbol is not None and symbol.is_Integer):
-                node.replace_all_uses_with(symbols[symbol] if symbol in symbols else int(symbol))
+        elif is_size(node) and (symbol := _symbol(node)) is not None and (symbol in symbols or symbol.is_Integer):
+            node.replace_all_uses_with(symbols[symbol] if symbol in symbols else int(symbol))
         if not node.users and node.target in (operator.getitem, "size"):
             graph.erase_node(node)
 

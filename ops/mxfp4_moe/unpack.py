@@ -106,7 +106,7 @@ def _plain_pair(word: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def unpack_word(word: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
-    """Eight weights over HEADROOM, as the pairs (0, 4), (1, 5), (2, 6) and (3, 7). `scale` is a pair of `folded_scale`."""
+    """Eight weights over HEADROOM, in pairs: (0, 4), (1, 5), (2, 6), (3, 7). `scale` is a pair of `folded_scale`."""
     if PTX:
         return tl.inline_asm_elementwise(
             UNPACK,

@@ -159,7 +159,8 @@ def backward(
     launch(
         attention_dq_kernel, (triton.cdiv(queries, by_query.rows // packed), heads // packed, batch),
         *shared, bias_strides, queries, keys, scale, out, d_q, **constants,
-        PACKED=packed, BLOCK_M=by_query.rows, BLOCK_N=by_query.keys, num_warps=by_query.warps, num_stages=by_query.stages,
+        PACKED=packed, BLOCK_M=by_query.rows, BLOCK_N=by_query.keys,
+        num_warps=by_query.warps, num_stages=by_query.stages,
     )  # fmt: skip
     launch(
         attention_dkv_kernel, (triton.cdiv(keys, by_key.keys), k.shape[1], batch),

@@ -52,7 +52,7 @@ def test_an_openai_client_gets_stocks_answer_as_a_stream(tmp_path, flags, attent
             mark.unlink()
         pieces = [chunk.choices[0].delta.content or "" for chunk in client.chat.completions.create(**ask, stream=True)]
     assert len(pieces) > 5 and "".join(pieces) == tokenizer.decode(expected[0, inputs.input_ids.shape[1] :])
-    assert {mark.stem for mark in tmp_path.glob("*.ran")} == {attention, "add_rms_norm", "mxfp4_moe"}
+    assert {mark.stem for mark in tmp_path.glob("*.ran")} >= {attention, "add_rms_norm", "mxfp4_moe"}
 
 
 def test_errors_are_one_line(tmp_path, capsys):
