@@ -69,7 +69,8 @@ def inductor(module: GraphModule, inputs: list[Any], log: Log) -> Callable[..., 
     if any(x.device.type not in INDUCTOR_DEVICES for x in tensors):
         return module.forward
     try:
-        with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + _source_digest()):
+        tag = torch.compiler.config.cache_key_tag + _source_digest()
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
             return torch._dynamo.lookup_backend("inductor")(module, inputs)
     except INDUCTOR_FAILURES as error:
         if all(x.is_cpu for x in tensors) and not ops.cpu.is_built():  # That has named the common cause.

@@ -14,9 +14,8 @@ def _round(weight: Tensor) -> tuple[Tensor, Tensor]:
     except ImportError as error:
         raise ImportError('experts="mxfp4" needs torchao: pip install torchao') from error
     scales, data = to_mx(weight.float().contiguous(), torch.float4_e2m1fn_x2, mxfp4.BLOCK, ScaleCalculationMode.EVEN)
-    return data.view(torch.uint8).view(len(weight), -1, mxfp4.BLOCK // 2), scales.view(torch.uint8).view(
-        len(weight), -1
-    )
+    blocks = data.view(torch.uint8).view(len(weight), -1, mxfp4.BLOCK // 2)
+    return blocks, scales.view(torch.uint8).view(blocks.shape[:2])
 
 
 class Quantizer:

@@ -22,7 +22,7 @@ def value_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
-def hint(size: int | torch.SymInt) -> int | None:
+def hint(size: int | torch.SymInt) -> Any:
     """What a size was in the call being compiled. Unlike `int`, this adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 

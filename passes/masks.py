@@ -43,7 +43,7 @@ def _is_built_by_stock(mask: Node) -> bool:
     visible, _, hidden = mask.args
     lowest = torch.finfo(value_of(mask).dtype).min
     built_here = f" in {stock.MASK_BUILDER}\n" in mask.meta.get("stack_trace", "")
-    return built_here and hidden == lowest and value_of(visible).dim() == 4
+    return bool(built_here and hidden == lowest and value_of(visible).dim() == 4)
 
 
 def _describe(scope: Scope, mask: Node) -> dict[str, Node]:

@@ -161,7 +161,7 @@ def emit(before: Node, code: Callable[..., Any], **arguments: Any) -> list[Node]
     graph, previous = before.graph, before.prev
     tracer = GraphAppendingTracer(graph)
     with graph.inserting_before(before):
-        proxies = torch.fx.map_arg(arguments, lambda node: Proxy(node, tracer))
+        proxies = torch.fx.map_arg(arguments, lambda node: Proxy(node, tracer))  # type: ignore[arg-type, return-value]
         results = [proxy.node for proxy in tree_leaves(code(**proxies))]
     while (previous := previous.next) is not before:
         previous.meta.update(

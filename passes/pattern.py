@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from ..ops import cpu
 from .graph import Flow, normalize
 
 TOLERANCE = 1e-4
@@ -71,7 +72,8 @@ def _dynamo_graph(code: Callable[[], Any]) -> tuple[GraphModule, list[Any], list
 
     def backend(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         seen.extend((module, inputs))
-        return lambda *_: [torch.tensor(i, device="cpu") for i, _ in enumerate(module.graph.output_node().args[0])]
+        count = len(tree_leaves(module.graph.output_node().args))
+        return lambda *_: list(torch.arange(count, device="cpu"))
 
     # This runs inside the compilation of the model, whose contexts it must not join and whose timers it would reset.
     own_timers = mock.patch.object(torch._dynamo.utils, "CHROMIUM_EVENT_LOG", None)
@@ -83,7 +85,7 @@ def _dynamo_graph(code: Callable[[], Any]) -> tuple[GraphModule, list[Any], list
 
 def _admit(pattern: Pattern, dtype: torch.dtype, tolerance: float) -> None:
     ours, theirs = pattern.arguments(dtype), pattern.arguments(dtype)
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), cpu.left_out():
         pairs = tree_leaves((pattern.fused(**ours), ours)), tree_leaves((pattern.stock(**theirs)(), theirs))
     for a, b in zip(*pairs, strict=True):
         if isinstance(a, Tensor) and (a.shape != b.shape or not (a - b).abs().max() <= tolerance * b.abs().max()):

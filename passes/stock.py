@@ -12,7 +12,8 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 ATTENTION_IMPLEMENTATION = "eager"
 EXPERTS_IMPLEMENTATION = "grouped_mm"
 MASK_BUILDER = "eager_mask"
-EXPERT_PARALLEL = {"_is_expert_parallel": True}  # After 5.17, only such experts mask the routes to other ranks.
+# After 5.17, only such experts mask the routes to other ranks.
+EXPERT_PARALLEL: dict[str, Any] = {"_is_expert_parallel": True}
 CACHE_ARGUMENT = list(inspect.signature(modeling_gpt_oss.GptOssModel.forward).parameters)[4]  # Renamed after 5.17.
 
 

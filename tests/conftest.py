@@ -35,6 +35,13 @@ def lowering(request, monkeypatch):
 
 
 @pytest.fixture
+def through_autograd(request, lowering, monkeypatch):
+    """Checkpointing takes effect where the graph is split into forward and backward."""
+    if not request.node.get_closest_marker("inductor"):
+        monkeypatch.setattr(compiler, "inductor", lambda *a: torch._dynamo.lookup_backend("aot_eager")(*a[:2]))
+
+
+@pytest.fixture
 def kernel_device(monkeypatch):
     """A device on which the ops run their Triton kernels: the GPU, or else the CPU through Triton's interpreter."""
     if torch.cuda.is_available():

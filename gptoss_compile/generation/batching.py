@@ -61,7 +61,8 @@ def _forward(step: Step, input_ids: Tensor, position_ids: Tensor, cache: Any, **
         return result
 
     slots = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
-    keys, caches = (dict.fromkeys(LAYER_KINDS, x) for x in (Keys(slots, slots, slots), itertools.repeat(scratch)))
+    keys = dict.fromkeys(LAYER_KINDS, Keys(slots, slots, slots))
+    caches = dict.fromkeys(LAYER_KINDS, itertools.repeat(scratch))
     step = replace(step, arguments=[*step.arguments, attend])
     return MoeCausalLMOutputWithPast(logits=step(input_ids, positions, batch["logits_to_keep"].long(), keys, caches))
 

@@ -45,7 +45,7 @@ class Decoder:
         self.longest = int(index.max())
         settings = plan.settings if plan else None
         if settings != (self.sampler and self.sampler.settings):
-            self.sampler, self.replay = settings and Sampler(settings, len(logits), logits[0]), None
+            self.sampler, self.replay = Sampler(settings, len(logits), logits[0]) if settings else None, None
         if self.sampler and plan:
             self.sampler.start(request.given, plan.unpenalized)
         return logits

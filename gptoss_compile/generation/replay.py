@@ -29,7 +29,7 @@ class Recorder:
         with torch.cuda.device(device), torch.cuda.stream(side), uncached:
             try:
                 result = body()  # Outside the capture, so that kernels compile and libraries allocate.
-                graph.capture_begin(previous and previous.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(previous.pool() if previous else None, capture_error_mode="thread_local")
                 try:
                     recorded = body()
                 finally:

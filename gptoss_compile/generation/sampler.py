@@ -43,7 +43,8 @@ def read(processors: Any, criteria: Any, config: Any, prompt_length: int) -> Pla
     """Raises `NeedsHost`."""
     if config.return_dict_in_generate and (config.output_scores or config.output_logits):
         raise NeedsHost("scores or logits are wanted")
-    penalty, warpers, banned, shortest, ends, unpenalized = None, [], set(), 0, (), None
+    banned: set[tuple[int, ...]] = set()
+    penalty, warpers, shortest, ends, unpenalized = None, [], 0, (), None
     for processor in processors:
         kind = type(processor)
         if kind in WARPERS and getattr(processor, "filter_value", -torch.inf) == -torch.inf:

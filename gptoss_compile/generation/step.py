@@ -83,6 +83,9 @@ def _example(model: Any) -> Inputs:
     def tensor(*shape: int, dtype: torch.dtype = torch.int64, open_sizes: tuple[int, ...] = (0, 1)) -> Tensor:
         return mark_dynamic(torch.zeros(shape, dtype=dtype, device=model.device), open_sizes)
 
+    def keys() -> Keys:
+        return Keys(*(tensor(batch, length) for _ in Keys._fields))
+
     def cache(kind: str) -> Tensor:
         shape = batch, config.num_key_value_heads, slots[kind], config.head_dim
         # Only stock's attention reads the number of slots, and a graph in which that remains is not used.
@@ -92,7 +95,8 @@ def _example(model: Any) -> Inputs:
         tensor(batch, length, config.hidden_size, dtype=model.get_input_embeddings().weight.dtype),
         tensor(batch, length),
         tensor(wanted, open_sizes=(0,)),
-        *(Keys(*(tensor(batch, length) for _ in Keys._fields)) for _ in LAYER_KINDS),
+        keys(),
+        keys(),
         [(cache(kind), cache(kind)) for kind in config.layer_types[: config.num_hidden_layers]],
     )
 

@@ -1,8 +1,11 @@
 """Products on a CPU, through the C++ kernel beside this file. Inductor's builder compiles and caches it."""
 
+import contextvars
 import ctypes
 import functools
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -13,6 +16,17 @@ from ..mxfp4 import BLOCK, powers
 SOURCE = Path(__file__).with_name("product.cpp").read_text()
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MOST_DENSE_ROWS = 8  # With more, a processor that has bf16 instructions does better on PyTorch's product.
+_wanted = contextvars.ContextVar("wanted", default=True)
+
+
+@contextmanager
+def left_out() -> Iterator[None]:
+    """Meanwhile the ops take their portable forms on this thread, so nothing waits for the C++ compiler."""
+    token = _wanted.set(False)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
 
 
 @functools.cache
@@ -33,7 +47,7 @@ def is_built() -> bool:
 
 
 def serves(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype in DTYPES and is_built()
+    return x.is_cpu and x.dtype in DTYPES and _wanted.get() and is_built()
 
 
 def serves_dense(x: Tensor, weight: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..add_rms_norm import reference as add_rms_norm
+from ..add_rms_norm.reference import reference as add_rms_norm
 
 
 def store(cache: Tensor, slots: Tensor, states: Tensor) -> None:

@@ -27,4 +27,4 @@ def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Te
     if len(x) <= CHUNK:
         return _chunk(x, indices, weights, experts)
     chunks = zip(*(tensor.split(CHUNK) for tensor in (x, indices, weights)), strict=True)
-    return torch.cat([_chunk(*chunk, experts) for chunk in chunks])
+    return torch.cat([_chunk(x, indices, weights, experts) for x, indices, weights in chunks])

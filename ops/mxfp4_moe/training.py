@@ -48,7 +48,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     experts = kernels.dense_experts(experts)
     chunks = zip(*(t.contiguous().split(CHUNK) for t in (d_out, x, indices, weights)), strict=True)
-    d_x, d_weights, *d_biases = zip(*(_chunk(*chunk, experts) for chunk in chunks), strict=True)
+    d_x, d_weights, *d_biases = zip(*(_chunk(*chunk, experts) for chunk in chunks), strict=True)  # type: ignore[call-arg]
     d_gate_up, d_down = (
         torch.stack(parts).sum(0).to(layer.bias.dtype) for parts, layer in zip(d_biases, experts[:2], strict=True)
     )

@@ -42,14 +42,19 @@ def test_small_model_is_one_fused_graph_within_the_accuracy_rule():
     assert (compiles(model), report(model).misses, report(model).notes) == (1, [], [])
 
 
-def test_lengths_and_batches_share_graphs():
-    """These are the calls that lm-eval's HFLM makes."""
-    model, stock = pair()
+def test_lm_eval_gets_stocks_scores_from_few_graphs():
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
+    stock, text = small_stock(dtype=torch.float32), tokenizer(TEXT).input_ids
+    model = optimize(copy.deepcopy(stock))
+    halves = [tuple(map(tokenizer.decode, (text[:length], text[length : length + 1]))) for length in range(2, 42)]
+    requests = [Instance("loglikelihood", {}, half, 0) for half in halves]
     for batch in (1, 4):
-        for length in range(2, 42):
-            ids = tokens(batch, length)
-            assert_same(model(ids).logits, stock(ids).logits)
-    assert compiles(model) <= 4
+        scorers = (HFLM(pretrained=m, tokenizer=tokenizer, batch_size=batch) for m in (model, stock))
+        assert_same(*(scorer.loglikelihood(requests) for scorer in scorers))
+    assert compiles(model) <= 4 and not report(model).misses
     assert "input_ids" in report(model).compiles[1].cause
 
 

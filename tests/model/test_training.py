@@ -6,18 +6,12 @@ import pytest
 import torch
 from accuracy import assert_accurate
 
-from gptoss_compile import compiler, optimize, report
+from gptoss_compile import optimize, report
 from helpers import OPS, assert_same, assert_same_logits, compiles, counting_ops, padded, pair, stock_model, tokens
 
 EXPERT_WEIGHTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 BACKWARD_OPS = ("_sink_attention_backward", "_mxfp4_moe_backward")
-
-
-@pytest.fixture(autouse=True)
-def through_autograd(request, lowering, monkeypatch):
-    """Checkpointing takes effect where the graph is split into forward and backward."""
-    if not request.node.get_closest_marker("inductor"):
-        monkeypatch.setattr(compiler, "inductor", lambda *a: torch._dynamo.lookup_backend("aot_eager")(*a[:2]))
+pytestmark = pytest.mark.usefixtures("through_autograd")
 
 
 def with_lora(model, **targets):

@@ -167,6 +167,16 @@ def test_gradients(device, kind):
         assert_accurate(*results, margin=margin)
 
 
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_sinks_gradient_over_many_rows_in_bf16(on):
+    args, mask = inputs(on, 1024, 1024, torch.bfloat16, batch=4), Mask(window=32)
+    d_out = torch.randn_like(args[0])
+    ours = gradients(lambda *a: op(*a, None, *mask), args, d_out)
+    stock = gradients(lambda *a: reference(*a, None, mask), args, d_out)
+    exact = gradients(lambda *a: reference(*a, None, mask), widened(*args), *widened(d_out))
+    assert_accurate(ours[3], stock[3], exact[3], margin=2)
+
+
 def test_gradcheck():
     args = [x.requires_grad_() for x in widened(*inputs("cpu", 5, 7, head=3, batch=1))]
     assert torch.autograd.gradcheck(lambda *a: op(*a, window=4), args)

@@ -7,7 +7,8 @@ import torch
 from transformers.models.gpt_oss import modeling_gpt_oss
 
 from gptoss_compile import NotFusedError, optimize, report
-from gptoss_compile.passes import pattern
+from gptoss_compile.ops import cpu
+from gptoss_compile.passes import PASSES, pattern
 from helpers import DEVICE, OPS, assert_same, assert_same_logits, pair, reasons, tokens
 
 ATTENTION, EXPERTS, NORM = OPS
@@ -114,6 +115,14 @@ def test_a_transformers_with_other_maths(monkeypatch, retraced):
     monkeypatch.setattr(modeling_gpt_oss, "eager_attention_forward", sharper)
     with pytest.warns(UserWarning, match="attention pass is off, because the installed transformers computes"):
         assert_same_logits(*pair(), (EXPERTS, NORM), input_ids=tokens(2, 9))
+
+
+def test_checking_the_patterns_builds_no_cpu_kernel(monkeypatch, retraced):
+    """A model on a GPU would wait for it."""
+    monkeypatch.setattr(cpu, "is_built", lambda: pytest.fail("the C++ kernel was asked for"))
+    for rewriter in PASSES:
+        for each in getattr(rewriter, "patterns", ()):
+            assert isinstance(pattern.traced(each, torch.device(DEVICE), torch.bfloat16), pattern.Traced)
 
 
 def test_a_transformers_that_lacks_what_we_trace(monkeypatch, retraced):

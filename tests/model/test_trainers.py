@@ -1,0 +1,123 @@
+"""Unmodified trainers on the small model, beside the same run on stock."""
+
+import functools
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+import trl
+from examples import examples, run
+
+import gptoss_compile
+from gptoss_compile import from_pretrained, report
+from gptoss_compile.cli import SMALL_MODEL, TEXT
+from helpers import DEVICE, assert_same, counting_ops, small_stock
+
+ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+TEXTS = [TEXT[start : start + size] for start, size in zip(range(0, 400, 25), [40, 150, 90, 65] * 4, strict=True)]
+BRIEF = {"max_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "save_strategy": "no", "bf16": False}
+pytestmark = pytest.mark.usefixtures("through_autograd")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def ours(*_, **arguments):
+    return from_pretrained(SMALL_MODEL, dtype=torch.float32, **arguments | {"device_map": DEVICE})
+
+
+def stock(*_, **__):
+    return small_stock(dtype=torch.float32)
+
+
+def curve(trainer, name="loss"):
+    return torch.tensor([entry[name] for entry in trainer.state.log_history if name in entry])
+
+
+def trained(trainer):
+    trainer.train()
+    return trainer
+
+
+def trained_on_our_ops(trainer):
+    step, steps = trainer.training_step, []
+
+    def counted(*arguments):
+        with counting_ops() as counts:
+            loss = step(*arguments)
+        steps.append(counts)
+        return loss
+
+    trainer.training_step = counted
+    assert not report(trained(trainer).model).misses
+    assert steps[-1]["_sink_attention_backward"] == steps[-1]["_mxfp4_moe_backward"] == 4
+    assert not steps[-1]["_dequantize"]
+    return trainer
+
+
+def test_the_docs_example_follows_stocks_loss_curve(monkeypatch):
+    """In fp32, where the curves can be compared closely."""
+    first, *others = examples("docs/fine-tuning.md")
+    with monkeypatch.context() as patch:
+        patch.setattr(trl, "SFTConfig", functools.partial(trl.SFTConfig, logging_steps=1, bf16=False))
+        patch.setattr(gptoss_compile, "from_pretrained", stock)
+        expected = curve(run(first)["trainer"])
+        patch.setattr(gptoss_compile, "from_pretrained", ours)
+        names = run(first)
+    found = report(names["model"])
+    assert len(expected) == 100 and len(found.compiles) <= 2 and not found.misses and found.bytes_saved
+    torch.testing.assert_close(curve(names["trainer"]), expected, rtol=5e-3, atol=0)
+    with pytest.warns(UserWarning, match="rounded to MXFP4"):
+        run(*others, **names)
+    assert report(from_pretrained("merged")).bytes_saved
+
+
+def test_trainer_with_loss_only_and_accumulation():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
+    arguments = transformers.TrainingArguments(per_device_train_batch_size=2, gradient_accumulation_steps=2, **BRIEF)
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+    def trainer(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **ATTENTION))
+        return transformers.Trainer(model, arguments, collator, [tokenizer(text) for text in TEXTS])
+
+    fused = trained_on_our_ops(trainer(ours(loss_only=True)))
+    assert_same(curve(fused), curve(trained(trainer(stock()))))
+    assert "loss" in {site.pass_name for site in report(fused.model).sites if site.status == "fused"}
+
+
+def test_packed_documents_train_as_if_alone():
+    model, alone = ours(attn_implementation="flash_attention_2"), stock()
+    config = trl.SFTConfig(packing=True, max_length=96, per_device_train_batch_size=2, router_aux_loss_coef=0, **BRIEF)
+    data = datasets.Dataset.from_dict({"text": TEXTS})
+    trainer = trl.SFTTrainer(model, config, train_dataset=data, peft_config=peft.LoraConfig(**ATTENTION))
+    batches, collate = [], trainer.data_collator
+    trainer.data_collator = lambda rows: batches.append(collate(rows)) or batches[-1]
+    loss = curve(trained_on_our_ops(trainer))[0]  # The adapters start at zero.
+    starts = (batches[0]["position_ids"][0] == 0).nonzero()[1:, 0]
+    documents = [ids[None].to(DEVICE) for ids in batches[0]["input_ids"][0].tensor_split(starts)]
+    summed = sum(alone(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
+    assert len(documents) > 2
+    assert_same(loss.item(), summed / sum(ids.numel() - 1 for ids in documents))
+
+
+def test_grpo():
+    config = trl.GRPOConfig(per_device_train_batch_size=4, num_generations=2, max_completion_length=12, **BRIEF)
+    data, said = datasets.Dataset.from_dict({"prompt": TEXTS}), []
+
+    def length(completions, **_):
+        said.append(completions)
+        return [float(len(text)) for text in completions]
+
+    def trainer(model):
+        torch.manual_seed(0)
+        return trl.GRPOTrainer(model, length, config, data, peft_config=peft.LoraConfig(**ATTENTION))
+
+    fused, plain = trained_on_our_ops(trainer(ours())), trained(trainer(stock()))
+    torch.testing.assert_close(curve(fused, "grad_norm"), curve(plain, "grad_norm"), rtol=1e-2, atol=0)
+    assert said[:3] == said[3:] and report(fused.model).loop.startswith("the fast loop")
