@@ -12,6 +12,7 @@ from .harness import GIB, OURS, Run, peak_memory, require_memory, wall_seconds
 
 def _step(run: Run, model: Any, contender: str, length: int) -> None:
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5)
+    torch.manual_seed(length)  # So that the contenders' losses can be compared.
     ids, losses = torch.randint(model.config.vocab_size, (1, length), device=run.device), []
 
     def step() -> None:
@@ -22,7 +23,7 @@ def _step(run: Run, model: Any, contender: str, length: int) -> None:
 
     with run.attempt(f"{length} tokens", contender), torch.enable_grad():
         require_memory(0, run.device)
-        first = {"s first step": wall_seconds(step, run.device, 1)} if length <= 4096 else {}
+        first = {"s first step": wall_seconds(step, run.device, 1)}
         with peak_memory(run.device) as peak:
             seconds = wall_seconds(step, run.device, 3 if length <= 4096 and contender == OURS else 1)
         if not all(p.isfinite().all() for p in (*losses, *optimizer.param_groups[0]["params"])):

@@ -71,7 +71,16 @@ def _build_processor(manager: Any, stock: Callable[..., Any], *args: Any, **kwar
     processor = stock(*args, **kwargs)
     layout = Layout(processor.cache, manager.model.config.num_hidden_layers)
     vars(processor.cache).update({LAYOUT: layout, "extend_read_and_write_indices": layout.list_pages})
+    if manager.model.device.type == "cuda":
+        override(processor, "reset", _reset_alone)
     return processor
+
+
+def _reset_alone(processor: Any, stock: Callable[[], None]) -> None:
+    """transformers 5.17 clears its buffers on a stream that is not ordered with the warm-up or the next batch."""
+    torch.cuda.synchronize(processor.model_device)
+    stock()
+    torch.cuda.synchronize(processor.model_device)
 
 
 def _view_of(model: Any) -> Any:

@@ -38,7 +38,7 @@ def projection_tiles(x: Tensor, weights: list[Tensor]) -> Tiles:
         return Tiles(1, 4, 1024, 4, 1)
     aligned = x.shape[-1] % 8 == 0 and all(t.data_ptr() % 16 == 0 for t in (x, *weights))
     if tokens <= warp.COLUMNS.value and _takes_few_path(x) and aligned and not large:
-        return Tiles(warp.COLUMNS.value, warp.ROWS.value, 0, 8, 4, ptx=target.ptx)
+        return Tiles(warp.COLUMNS.value, warp.ROWS.value, 0, 4, 8, ptx=target.ptx)
     block = 16 if tokens <= 16 else 64
     if x.dtype == torch.float32 or not target.hopper:
         return Tiles(block, 32, 64, 4, 2, dot_precision(x.dtype))

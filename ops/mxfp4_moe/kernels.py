@@ -83,7 +83,7 @@ class Routes(NamedTuple):
 def few_tiles(lone: bool, gated: bool) -> FewTiles:
     if lone:
         return FewTiles(1, 4, 6) if gated else FewTiles(1, 2, 4)
-    return FewTiles(1, 4, 3 if gated else 2)
+    return FewTiles(2, 4, 3)
 
 
 def many_tiles(x: Tensor, load: float) -> ManyTiles:

@@ -57,6 +57,12 @@ def backward_tiles(q: Tensor) -> tuple[Tiles, Tiles]:
     return Tiles(64, 64, 0, 4, 3), Tiles(64, 64, 0, 4, 2)
 
 
+def _precision(q: Tensor) -> str:
+    """Three TF32 products are about as exact as one in fp32, which at large heads runs out of registers."""
+    precision = dot_precision(q.dtype)
+    return "tf32x3" if precision == "ieee" and q.dtype == torch.float32 and target_of(q.device).ptx else precision
+
+
 def _dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
@@ -76,7 +82,7 @@ def arguments(
         "HEAD": head,
         "BLOCK_D": max(triton.next_power_of_2(head), SMALLEST_DOT),
         "CAUSAL": mask.causal,
-        "PRECISION": dot_precision(q.dtype),
+        "PRECISION": _precision(q),
     }
     return inputs, (*strides, queries, keys, min(mask.window or keys, keys), scale), constants
 

@@ -16,18 +16,20 @@ from transformers import GptOssModel
 import gptoss_compile
 from helpers import counting_ops, stock_model, tokens
 
-torch.manual_seed(0)
-model = stock_model(kind=GptOssModel, num_hidden_layers=1).requires_grad_(False)
-ids, sinks = tokens(2, 9), model.layers[0].self_attn.sinks.requires_grad_()
-if sys.argv[1] == "plain":
+for kind in sys.argv[1:]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = stock_model(kind=GptOssModel, num_hidden_layers=1).requires_grad_(False)
     model.set_experts_implementation("batched_mm")
-runner = torch.compile(model) if sys.argv[1] == "plain" else gptoss_compile.optimize(model)
-for _ in range(2):
-    with counting_ops() as counts:
-        [gradient] = torch.autograd.grad(runner(ids, use_cache=False)[0][..., 0].sum(), sinks)
-sites = [] if sys.argv[1] == "plain" else gptoss_compile.report(model).sites
-fused, hits = sum(site.status == "fused" for site in sites), counters["aot_autograd"]["autograd_cache_hit"]
-print(json.dumps({"gradient": gradient.tolist(), "ops": counts, "fused": fused, "hits": hits}))
+    ids, sinks = tokens(2, 9), model.layers[0].self_attn.sinks.requires_grad_()
+    runner = torch.compile(model) if kind == "plain" else gptoss_compile.optimize(model)
+    counters.clear()
+    for _ in range(2):
+        with counting_ops() as counts:
+            [gradient] = torch.autograd.grad(runner(ids, use_cache=False)[0][..., 0].sum(), sinks)
+    sites = [] if kind == "plain" else gptoss_compile.report(model).sites
+    fused, hit = sum(site.status == "fused" for site in sites), counters["inductor"]["fxgraph_cache_hit"] > 0
+    print(json.dumps({"gradient": gradient.tolist(), "ops": counts, "fused": fused, "hit": hit}))
 """
 
 
@@ -37,16 +39,16 @@ def test_processes_that_share_a_compile_cache(tmp_path):
         shutil.copytree(part.__path__[0], package / target, dirs_exist_ok=True)
     path = os.pathsep.join([*map(str, Path(__file__).parents[1:3]), os.environ.get("PYTHONPATH", "")])
 
-    def step(kind):
-        command = [sys.executable, "-c", TRAINING_STEP, kind]
+    def process(*kinds):
+        command = [sys.executable, "-c", TRAINING_STEP, *kinds]
         run = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
         assert run.returncode == 0, run.stderr.decode()
-        return json.loads(run.stdout.splitlines()[-1])
+        return [json.loads(line) for line in run.stdout.splitlines()]
 
-    first, again = step("ours"), step("ours")
-    assert again == first | {"hits": 1} and first["fused"] == 4 and first["ops"]["_sink_attention_backward"]
+    first, again = process("ours", "ours")
+    assert again == first | {"hit": True} and first["fused"] == 4 and first["ops"]["_sink_attention_backward"]
     source = package / "ops/sink_attention/__init__.py"
     source.write_text(source.read_text().replace("return *_backward(d_out,", "return *_backward(2 * d_out,"))
-    assert step("ours")["gradient"] == pytest.approx([2 * value for value in first["gradient"]], rel=1e-4)
-    plain = step("plain")
+    [edited], [plain] = process("ours"), process("plain")
+    assert edited["gradient"] == pytest.approx([2 * value for value in first["gradient"]], rel=1e-4)
     assert not plain["ops"] and plain["gradient"] == pytest.approx(first["gradient"], rel=1e-3)
