@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers import DistributedConfig
 
 import helpers
+from examples import examples, run
 from gptoss_compile import compiler, from_pretrained, optimize, report, restore
 from gptoss_compile.weights import packed_weights
 from helpers import OPS, assert_same, counting_ops, small_stock
@@ -84,9 +85,7 @@ def fsdp():
     with pytest.raises(ValueError, match="only expert parallelism"):
         load(distributed_config=DistributedConfig(fsdp_size=dist.get_world_size()))
     model, tokens = load(), helpers.tokens(dist.get_world_size(), 19)
-    packed = {p for name, p in model.named_parameters() if name.endswith(("gate_up_proj", "down_proj"))}
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh, ignored_params=packed)
+    run(examples("docs/scaling.md")[-1], model=model)
     assert_trains_as_one_process(model, model, tokens, tokens[dist.get_rank(), None])
 
 
