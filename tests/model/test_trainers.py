@@ -13,7 +13,7 @@ from examples import examples, run
 import gptoss_compile
 from gptoss_compile import from_pretrained, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
-from helpers import DEVICE, assert_same, counting_ops, small_stock
+from helpers import DEVICE, assert_same, compiles, counting_ops, small_stock
 
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 TEXTS = [TEXT[start : start + size] for start, size in zip(range(0, 400, 25), [40, 150, 90, 65] * 4, strict=True)]
@@ -94,16 +94,18 @@ def test_trainer_with_loss_only_and_accumulation():
 def test_packed_documents_train_as_if_alone():
     model, alone = ours(attn_implementation="flash_attention_2"), stock()
     config = trl.SFTConfig(packing=True, max_length=96, per_device_train_batch_size=2, router_aux_loss_coef=0, **BRIEF)
-    data = datasets.Dataset.from_dict({"text": TEXTS})
+    data = datasets.Dataset.from_dict({"text": TEXTS * 2})
     trainer = trl.SFTTrainer(model, config, train_dataset=data, peft_config=peft.LoraConfig(**ATTENTION))
     batches, collate = [], trainer.data_collator
     trainer.data_collator = lambda rows: batches.append(collate(rows)) or batches[-1]
     loss = curve(trained_on_our_ops(trainer))[0]  # The adapters start at zero.
-    starts = (batches[0]["position_ids"][0] == 0).nonzero()[1:, 0]
-    documents = [ids[None].to(DEVICE) for ids in batches[0]["input_ids"][0].tensor_split(starts)]
-    summed = sum(alone(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
-    assert len(documents) > 2
-    assert_same(loss.item(), summed / sum(ids.numel() - 1 for ids in documents))
+    ids, labels, positions = (batches[0][name].flatten() for name in ("input_ids", "labels", "position_ids"))
+    starts = (positions == 0).nonzero()[1:, 0]
+    parts = zip(ids.tensor_split(starts), labels.tensor_split(starts), strict=True)
+    documents = [part[None].to(DEVICE) for part, wanted in parts if (wanted >= 0).any()]  # The others are padding.
+    summed = sum(alone(part, labels=part).loss.item() * (part.numel() - 1) for part in documents)
+    assert len(documents) > 2 and compiles(model) == 1
+    assert_same(loss.item(), summed / sum(part.numel() - 1 for part in documents))
 
 
 def test_grpo():
