@@ -21,6 +21,7 @@ import torch._dynamo
 import torch.fx.experimental._config
 from torch import nn
 from torch._inductor import exc as inductor_errors
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -51,7 +52,9 @@ INDUCTOR_FAILURES = (
     inductor_errors.InvalidCxxCompiler,
     inductor_errors.TritonMissing,
     inductor_errors.GPUTooOldForTriton,
-    GuardOnDataDependentSymNode,  # The backward of stock's dense experts, in any dtype but bf16.
+    # By torch's version, from the backward of stock's dense experts in any dtype but bf16.
+    DataDependentOutputException,
+    GuardOnDataDependentSymNode,
 )
 # Dynamo's settings, and the variable in which a compiled transformers model collects outputs, are process-wide.
 _lock = threading.RLock()
