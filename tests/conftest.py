@@ -46,7 +46,7 @@ def kernel_device(monkeypatch):
     """A device on which the ops run their Triton kernels: the GPU, or else the CPU through Triton's interpreter."""
     if torch.cuda.is_available():
         return "cuda"
-    interpreter.teach_bf16(monkeypatch)
+    interpreter.correct(monkeypatch)
     stock = target.has_kernels
     for name, module in list(sys.modules.items()):
         if name.startswith("gptoss_compile.ops.") and getattr(module, "has_kernels", None) is stock:

@@ -1,14 +1,22 @@
-"""Triton's interpreter holds bf16 as raw uint16: it multiplies those as integers and truncates when it converts."""
+"""Where Triton's interpreter differs from its compiler."""
 
 import numpy as np
 import torch
 
 
-def teach_bf16(monkeypatch):
+def correct(monkeypatch):
+    """It holds bf16 as raw uint16, multiplies those as integers and truncates when it converts.
+
+    It also gives a comparison of two scalars their dtype, and newer versions then refuse the result as a mask.
+    """
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     stock_dot, stock_cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+    stock_splat = InterpreterBuilder.create_splat
+
+    def splat(self, kind, scalar):
+        return stock_splat(self, kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
     def widen(handle):
         if handle.dtype.scalar != tl.bfloat16:
@@ -22,4 +30,5 @@ def teach_bf16(monkeypatch):
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", splat)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda s, a, b, *r: stock_dot(s, widen(a), widen(b), *r))

@@ -64,10 +64,6 @@ def as_rows(x: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def warps(rows: int, block: int) -> int:
-    return min(max(block // 512, 1), 8)
-
-
 def forward(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
     x, residual = as_rows(x), as_rows(residual)
@@ -75,6 +71,6 @@ def forward(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Te
     block = min(triton.next_power_of_2(width), WIDEST_BLOCK)
     launch(
         add_rms_norm_kernel, (rows,), x, residual, weight.contiguous(), normed, total,
-        x.stride(0), residual.stride(0), eps, width, block, num_warps=warps(rows, block),
+        x.stride(0), residual.stride(0), eps, width, block, num_warps=min(max(block // 512, 1), 8),
     )  # fmt: skip
     return normed, total
