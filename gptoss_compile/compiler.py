@@ -20,6 +20,8 @@ import torch
 import torch._dynamo
 import torch.fx.experimental._config
 from torch import nn
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._inductor import exc as inductor_errors
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx import GraphModule
@@ -178,7 +180,8 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], backend: Backend, whole: bool, dynamic: bool = True) -> None:
         self.backend = backend
         optimize = torch._dynamo.optimize(backend, nopython=whole, dynamic=dynamic, guard_fail_fn=backend.guard_failed)
-        self.function = optimize(fresh_copy(function))
+        own = fresh_copy(function)
+        self.function, self.code = optimize(own), own.__code__
 
     def __call__(self, *arguments: Any) -> Any:
         with _settings():
@@ -191,6 +194,10 @@ class Compiled:
                 raise
             except torch._dynamo.exc.Unsupported as failure:
                 raise NotFusedError(f"the model does not trace as one graph: {first_line(failure)}") from failure
+            except Exception:
+                # When bad input stops a trace, Dynamo would skip the function for good, and compile only its pieces.
+                set_code_exec_strategy(self.code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
+                raise
 
     def bind(self, *arguments: Any) -> tuple[GraphModule, list[Any]]:
         """The rewritten graph for these arguments, and what Dynamo would pass it. Nothing is computed."""

@@ -70,13 +70,15 @@ def run(
     if any(arguments.get(name) or getattr(backbone.config, name, None) for name in CAPTURED):
         maybe_install_capturing_hooks(backbone)  # Stock does this on first use, under a lock that Dynamo cannot trace.
     adapters.make_traceable(backbone)
-    if kind not in state.compiled:
+    # Dynamo remembers where a hook broke its graph, and would go on breaking it there after the hook was removed.
+    hooks = sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in owner.modules())
+    if (key := f"{kind} with {hooks} hooks") not in state.compiled:
         chosen = LOSS_PASSES if kind == "loss" else FORWARD_PASSES
         backend = Backend(kind, owner, state.options, state.log, chosen, compiler.inductor)
-        state.compiled[kind] = Compiled(_traced, backend, whole=state.options.strict)
+        state.compiled[key] = Compiled(_traced, backend, whole=state.options.strict)
     documents = backbone if _packs_documents(state, arguments) else None
     with state.log.call(), as_stock():
-        outputs = state.compiled[kind](stock, arguments, documents, kind == "loss")
+        outputs = state.compiled[key](stock, arguments, documents, kind == "loss")
         if not state.log.ran:
             if state.options.strict:
                 raise NotFusedError(NO_GRAPH)

@@ -10,6 +10,7 @@ from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.accuracy import median_error
 from gptoss_compile.cli import SMALL_MODEL, TEXT
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
+from gptoss_compile.state import state_of
 from helpers import (
     DEVICE,
     OPS,
@@ -119,6 +120,20 @@ def test_hooks_added_and_removed_after_the_first_call():
     for hook in hooks:
         hook.remove()
     assert_same_logits(*models, input_ids=ids)
+
+
+def test_the_graph_is_whole_again_after_bad_input_or_an_untraceable_hook(no_grad):
+    (model, stock), ids = pair(num_hidden_layers=1), tokens(2, 9)
+    model(ids)
+    with pytest.raises(RuntimeError, match="Long, Int"):
+        model(ids.float())
+    with pytest.raises(ValueError, match="exactly one of input_ids or inputs_embeds"):
+        model()
+    with model.model.layers[0].mlp.register_forward_hook(lambda *_: print("This breaks the graph")):
+        assert_same(model(ids).logits, stock(ids).logits)
+    before = compiles(model)
+    assert_same_logits(model, stock, input_ids=ids)
+    assert len(state_of(model.model).log.ran) == 1 and compiles(model) == before
 
 
 def test_autocast_and_inference_mode():
