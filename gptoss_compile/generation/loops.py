@@ -111,6 +111,8 @@ def run(
         else:
             columns = _chosen_tokens(decoder, step, logits, count, max(plan.shortest - given, 0))
             result = {"sequences": _on_device(columns, request, plan.settings.ends, streamer)}
+            assert decoder.sampler is not None
+            decoder.sampler.check()
         if request.cache is not None:
             fed = result["sequences"].shape[1] - given - 1  # The last token has not been through the model.
             decoder.pools.append_to(request.cache, request.padding, request.width + fed)

@@ -103,5 +103,7 @@ def read(model: Any, input_ids: Tensor, config: Any, synced: bool, arguments: di
         raise IndexError(
             f"token ids must be from 0 to {vocabulary - 1}, not {int(tokens.min())} to {int(tokens.max())}"
         )
+    pad = config._pad_token_tensor
+    _require(batch == 1 or pad is None or 0 <= int(pad) < vocabulary, "the padding token is not in the vocabulary")
     positions = arguments["position_ids"].cpu()[:, past - width :].expand(tokens.shape)
     return Request(input_ids, tokens, positions, width - mask.sum(1), past, cache)

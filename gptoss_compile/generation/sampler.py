@@ -85,10 +85,12 @@ class Sampler:
         )
         self.ban = torch.zeros_like(like)
         self.ended = like.new_zeros(batch, 1, dtype=torch.bool)
+        self.best_odds = like.new_zeros(batch, 1, dtype=torch.float32)  # Summed over the steps, to notice a NaN.
         self.seen = like.new_zeros(batch, len(like) if settings.penalty else 0, dtype=torch.bool)
 
     def start(self, prompts: Tensor, unpenalized: Tensor | int) -> None:
         self.ended.zero_()
+        self.best_odds.zero_()
         self.ban.masked_fill_(self.is_banned, -torch.inf)
         if self.settings.penalty:
             skipped = torch.as_tensor(unpenalized).cpu().expand(len(prompts))
@@ -97,6 +99,11 @@ class Sampler:
 
     def lift_ban(self) -> None:
         self.ban.zero_()
+
+    def check(self) -> None:
+        """Stock's `multinomial` refuses such scores at once. Here that would cost a host sync for each token."""
+        if self.settings.samples and self.best_odds.isnan().any():
+            raise RuntimeError("cannot sample: the model's scores held NaN or infinity")
 
     def _shortlist(self) -> int | None:
         """How many of the best tokens are enough, if top-k comes before anything that normalises."""
@@ -116,8 +123,8 @@ class Sampler:
         scores = scores.float()
         for warper in self.warpers:
             scores = warper(None, scores)
-        odds = scores.softmax(-1) / noise
-        best = odds.argmax(-1, keepdim=True)
+        odds, best = (scores.softmax(-1) / noise).max(-1, keepdim=True)
+        self.best_odds += odds
         return best if candidates is None else candidates.gather(1, best)
 
     def __call__(self, scores: Tensor, tokens: Tensor) -> None:

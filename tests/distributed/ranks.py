@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from examples import examples, run
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -13,7 +14,6 @@ from torch.distributed.tensor import DTensor
 from transformers import DistributedConfig
 
 import helpers
-from examples import examples, run
 from gptoss_compile import compiler, from_pretrained, optimize, report, restore
 from gptoss_compile.weights import packed_weights
 from helpers import OPS, assert_same, counting_ops, small_stock

@@ -193,6 +193,23 @@ def test_errors_leave_the_model_usable(both, error):
     assert_same_tokens(both, **padded(5))
 
 
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_sampling_from_nan_raises_as_in_stock(both, top_k):
+    row, inputs = both[0].lm_head.weight.data[7], padded(5) | {"do_sample": True, "top_k": top_k}
+    kept = row.clone()
+    row.fill_(torch.nan)
+    try:
+        with pytest.raises(RuntimeError, match="NaN or infinity"):
+            seeded(both[0], **inputs)
+    finally:
+        row.copy_(kept)
+    assert_same_tokens(both, **inputs)
+
+
+def test_a_padding_token_outside_the_vocabulary_is_left_to_stock(both):
+    assert_same_tokens(both, STOCK, **padded(5, 9), pad_token_id=500, eos_token_id=list(range(400)))
+
+
 def test_threads(both):
     prompts = [padded(3 + number, 9) for number in range(6)]
     expected = [seeded(model, **prompt) for model in both for prompt in prompts][6:]
