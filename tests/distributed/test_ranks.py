@@ -13,7 +13,8 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize(
-    ("ranks", "scenarios"), [(2, "expert_parallel each_bias_counts_once ddp fsdp"), (4, "expert_parallel")]
+    ("ranks", "scenarios"),
+    [(2, "expert_parallel each_bias_counts_once ddp fsdp"), pytest.param(4, "expert_parallel", marks=pytest.mark.slow)],
 )
 def test_ranks_match_one_process(tmp_path, ranks, scenarios):
     optimize(models.build("tiny", "cpu", torch.float32, num_local_experts=8)).save_pretrained(tmp_path / "source")

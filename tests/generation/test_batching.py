@@ -65,6 +65,7 @@ def test_a_kept_manager_sees_new_weights():
     model.destroy_cached_continuous_batching_manager()
 
 
+@pytest.mark.slow
 def test_hooks_fire_on_stocks_attention(paged_calls):
     (model, stock), prompts, seen = pair(), [[5, 6, 7], [8] * 12], []
     model.model.layers[1].register_forward_hook(lambda *_: seen.append(1))

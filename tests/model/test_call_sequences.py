@@ -57,6 +57,7 @@ def start_over(model, stock, draw):
 
 @pytest.mark.usefixtures("no_grad")
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_random_call_sequences(seed):
     chance, (model, stock) = random.Random(seed), pair()
     actions = [forward, generate] * 6 + [change_a_weight] * 4 + [reload_the_experts, hook_for_one_call, start_over]

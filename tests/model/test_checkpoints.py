@@ -101,6 +101,7 @@ def test_experts_on_hub_kernels_are_reread():
     assert_same_logits(optimize(model), small_stock(dtype=torch.float32), input_ids=tokens(2, 9))
 
 
+@pytest.mark.slow
 def test_one_layer_offloaded():
     places = dict.fromkeys(
         ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0 if DEVICE == "cuda" else "cpu"

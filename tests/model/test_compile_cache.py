@@ -33,6 +33,7 @@ for kind in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_compile_cache(tmp_path):
     package = tmp_path / "gptoss_compile"
     for part, target in ((gptoss_compile, ""), (gptoss_compile.ops, "ops"), (gptoss_compile.passes, "passes")):

@@ -50,6 +50,7 @@ def test_gradients(checkpointing, router_logits):
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_bf16_lora_gradients_meet_the_accuracy_rule():
     stock = with_lora(stock_model(torch.bfloat16, num_experts_per_tok=6), target_modules=["q_proj", "v_proj"])
     stock.gradient_checkpointing_enable()

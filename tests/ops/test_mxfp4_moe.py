@@ -49,7 +49,7 @@ def check(args):
     assert_accurate(op(*args), stock(*args), exact(*args))
 
 
-@pytest.fixture(params=["portable", "c++", "few", "many"])
+@pytest.fixture(params=["portable", "c++", pytest.param("few", marks=pytest.mark.slow), "many"])
 def path(request, monkeypatch):
     """The device, with the op held to one of its paths."""
     if request.param == "portable":

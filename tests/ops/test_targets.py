@@ -15,6 +15,7 @@ KERNELS = set(re.findall(r"def (\w+_kernel)\(", SOURCE))
 
 
 @pytest.mark.parametrize("target", SHARED_KIB)
+@pytest.mark.slow
 def test_every_kernel_compiles_and_fits(target):
     pytest.importorskip("triton")
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), target]
