@@ -12,6 +12,7 @@ from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from . import adapters, compiler, weights
 from .compiler import Backend, Compiled
+from .hooks import first_hooked
 from .log import NotFusedError
 from .passes import FORWARD_PASSES, LOSS_PASSES
 from .passes.stock import CACHE_ARGUMENT
@@ -71,8 +72,7 @@ def run(
         maybe_install_capturing_hooks(backbone)  # Stock does this on first use, under a lock that Dynamo cannot trace.
     adapters.make_traceable(backbone)
     # Dynamo remembers where a hook broke its graph, and would go on breaking it there after the hook was removed.
-    hooks = sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in owner.modules())
-    if (key := f"{kind} with {hooks} hooks") not in state.compiled:
+    if (key := f"hooked {kind}" if first_hooked(owner) else kind) not in state.compiled:
         chosen = LOSS_PASSES if kind == "loss" else FORWARD_PASSES
         backend = Backend(kind, owner, state.options, state.log, chosen, compiler.inductor)
         state.compiled[key] = Compiled(_traced, backend, whole=state.options.strict)

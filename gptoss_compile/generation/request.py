@@ -8,12 +8,11 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ..hooks import first_hooked
 from ..passes.stock import CACHE_ARGUMENT
 from .pools import LAYER_KINDS
 
 UNDERSTOOD = {"attention_mask", "position_ids", CACHE_ARGUMENT, "use_cache", "logits_to_keep", "tokenizer"}
-# What transformers and peft hook in for training. None of it changes a value.
-IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "make_inputs_require_grad")
 STOCK_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill", "_sample")
 
 
@@ -46,10 +45,9 @@ def check_model(model: Any) -> None:
     every_module = torch.nn.modules.module
     _require(not every_module._global_forward_hooks, "there are global module hooks")
     _require(not every_module._global_forward_pre_hooks, "there are global module hooks")
-    for name, module in model.named_modules():
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            _require(getattr(hook, "__name__", "") in IDLE_HOOKS, f"{name or 'the model'} has a hook")
-        _require("_hf_hook" not in vars(module), "the model is spread over devices or offloaded")
+    hooked, dispatched = first_hooked(model), any("_hf_hook" in vars(module) for module in model.modules())
+    _require(not hooked, f"{hooked} has a hook")
+    _require(not dispatched, "the model is spread over devices or offloaded")
     for name in STOCK_STEPS:
         method = getattr(getattr(model, name), "__func__", None)
         _require(method is getattr(GenerationMixin, name) or _is_lora_wrapper(model, name), f"{name} is overridden")

@@ -123,5 +123,6 @@ def test_grpo():
         return trl.GRPOTrainer(model, length, config, data, peft_config=peft.LoraConfig(**ATTENTION))
 
     fused, plain = trained_on_our_ops(trainer(ours())), trained(trainer(stock()))
+    assert compiles(fused.model) <= 3  # The forward, and the generation step before and after the router is hooked.
     torch.testing.assert_close(curve(fused, "grad_norm"), curve(plain, "grad_norm"), rtol=1e-2, atol=0)
     assert said[:3] == said[3:] and report(fused.model).loop.startswith("the fast loop")
