@@ -68,7 +68,7 @@ def _run(name: str, tensors: tuple[Tensor, ...], *sizes: int) -> None:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, where `serves_dense`."""
-    ordered = x.reshape(-1, 8, 2).mT.to(torch.float32, memory_format=torch.contiguous_format)
+    ordered = x.reshape(-1, BLOCK // 2, 2).mT.to(torch.float32, memory_format=torch.contiguous_format)
     out = ordered.new_empty(*x.shape[:-1], len(weight))
     _run("dense", (ordered, weight, out), x.shape[:-1].numel(), len(weight), x.shape[-1] // BLOCK)
     return (out if bias is None else out.add_(bias)).to(x.dtype)

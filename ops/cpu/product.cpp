@@ -5,47 +5,68 @@
 #include <cstdint>
 #include <cstring>
 #include <vector>
-#if defined(__AVX2__) && !defined(PLAIN)
+#if defined(__AVX512BW__) && defined(__AVX512VNNI__) && !defined(NO_AVX512) && !defined(NO_AVX)
+#define AVX512
+#include <immintrin.h>
+#elif defined(__AVX2__) && !defined(NO_AVX)
 #define AVX2
 #include <immintrin.h>
 #endif
 
 namespace {
 
-constexpr int BLOCK = 32, BLOCK_BYTES = 16, LANES = 8, MOST_ROWS = 4;
+#ifdef AVX512
+constexpr int LANES = 16;
+#else
+constexpr int LANES = 8;
+#endif
+constexpr int BLOCK = 32, BLOCK_BYTES = 16, BLOCK_LANES = 4, SPAN_BLOCKS = LANES / BLOCK_LANES, MOST_ROWS = 4;
 constexpr int BAND = 64;     // Outputs in a task: their scales fill a cache line, and their weights stay in L2.
-constexpr int AHEAD = 1024;  // Bytes of weights that are prefetched.
+constexpr int AHEAD = 4096;  // Bytes of weights that are prefetched.
 using Floats = float __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 using Words = uint32_t __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
-float total(const Floats& v) { return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7])); }
+float total(const Floats& v) {
+#ifdef AVX512
+    return _mm512_reduce_add_ps(v);
+#else
+    return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7]));
+#endif
+}
 
-// One output's bf16 weights. Of each 16 inputs, the even ones come first.
+int64_t spans_of(int64_t blocks) { return (blocks + SPAN_BLOCKS - 1) / SPAN_BLOCKS; }
+
+// One output's bf16 weights. Of each block of inputs, the even ones come first.
 struct Dense {
+    static constexpr int PARTS = BLOCK / 2 / LANES;  // Vectors of weights in a block.
     const Words* pairs;
     const Floats* x;
     int64_t count;
 
     template <int ROWS>
     void multiply(int64_t first, float* out, int64_t outputs) const {
-        Floats sums[ROWS][2] = {};
-        for (int64_t at = 0; at < 2 * count; at += 2) {
-            __builtin_prefetch((const char*)(pairs + at) + AHEAD);
+        Floats sums[ROWS][PARTS] = {};
+        for (int64_t block = 0; block < count; block++) {
+            const Words* weights = pairs + block * PARTS;
+            __builtin_prefetch((const char*)weights + AHEAD);
 #pragma GCC unroll 8
             for (int row = 0; row < ROWS; row++)
-                for (int half = 0; half < 2; half++) {
-                    const Floats* in = x + ((first + row) * 2 * count + at + half) * 2;
-                    sums[row][half] +=
-                        Floats(pairs[at + half] << 16) * in[0] + Floats(pairs[at + half] & 0xffff0000) * in[1];
+                for (int part = 0; part < PARTS; part++) {
+                    const Floats* in = x + ((first + row) * count + block) * 2 * PARTS + part;
+                    sums[row][part] +=
+                        Floats(weights[part] << 16) * in[0] + Floats(weights[part] & 0xffff0000) * in[PARTS];
                 }
         }
-        for (int row = 0; row < ROWS; row++) out[row * outputs] = total(sums[row][0] + sums[row][1]);
+        for (int row = 0; row < ROWS; row++) {
+            for (int part = 1; part < PARTS; part++) sums[row][0] += sums[row][part];
+            out[row * outputs] = total(sums[row][0]);
+        }
     }
 };
 
-// Two blocks of inputs as 16-bit integers, since widening nibbles to floats takes longer than reading them.
+// A vector's worth of inputs as 16-bit integers, since widening nibbles to floats takes longer than reading them.
 // Each lane has 8 adjacent inputs and a power of two of its own, so bf16 inputs down to 1/128 of the largest are exact.
-struct alignas(32) Span {
+struct alignas(4 * LANES) Span {
     int16_t values[4][LANES][2];  // [input % 4][lane][input / 4 % 2]
     float units[LANES];
 
@@ -75,43 +96,67 @@ struct Packed {
     const Span* x;
     int64_t count;
 
-    template <int ROWS, int BLOCKS>
-    __attribute__((always_inline)) void add(int64_t block, const Span* in, Floats (&sums)[ROWS]) const {
-        const float first = factors[scales[block * BAND]], second = factors[scales[(block + BLOCKS - 1) * BAND]];
-        const int64_t spans = (count + 1) / 2;
-        Words nibbles = {};
-        std::memcpy(&nibbles, bytes + block * BLOCK_BYTES, BLOCKS * BLOCK_BYTES);
-        __builtin_prefetch(bytes + block * BLOCK_BYTES + AHEAD);
-#ifdef AVX2
+    // For each lane, the sum of its 8 codes times its 8 inputs.
+    static Floats products(const Words& nibbles, const Span& in) {
+#if defined(AVX512)
+        const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)DOUBLED));
+        const __m512i table = _mm512_slli_epi16(_mm512_cvtepi8_epi16(twice), 8);  // The lookup reads a fifth bit.
+        __m512i sum = {};
+#pragma GCC unroll 4
+        for (int at = 0; at < 4; at++)
+            sum = _mm512_dpwssd_epi32(sum, _mm512_permutexvar_epi16(__m512i(nibbles >> 4 * at), table),
+                                      ((const __m512i*)in.values)[at]);
+        return _mm512_cvtepi32_ps(sum);
+#elif defined(AVX2)
         const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)DOUBLED));
         const __m256i low = _mm256_shuffle_epi8(table, __m256i(nibbles & 0x0f0f0f0f));
         const __m256i high = _mm256_shuffle_epi8(table, __m256i(nibbles >> 4 & 0x0f0f0f0f)),
                       odd = _mm256_set1_epi16(-256);
         const __m256i parts[] = {_mm256_slli_epi16(low, 8), _mm256_slli_epi16(high, 8), low & odd, high & odd};
-        const Floats factor = _mm256_blend_ps(_mm256_set1_ps(first), _mm256_set1_ps(second), 0xf0);
-#pragma GCC unroll 4
-        for (int row = 0; row < ROWS; row++, in += spans) {
-            auto part = [&](int at) { return Words(_mm256_madd_epi16(parts[at], ((const __m256i*)in->values)[at])); };
-            sums[row] +=
-                _mm256_cvtepi32_ps(__m256i(part(0) + part(1) + part(2) + part(3))) * factor * *(const Floats*)in->units;
-        }
+        auto part = [&](int at) { return Words(_mm256_madd_epi16(parts[at], ((const __m256i*)in.values)[at])); };
+        return _mm256_cvtepi32_ps(__m256i(part(0) + part(1) + part(2) + part(3)));
 #else
-        for (int row = 0; row < ROWS; row++, in += spans)
-            for (int lane = 0; lane < LANES; lane++) {
-                int32_t sum = 0;
-                for (int at = 0; at < 8; at++)
-                    sum += DOUBLED[nibbles[lane] >> 4 * at & 15] * in->values[at % 4][lane][at / 4];
-                sums[row][lane] += sum * 256 * (lane < LANES / 2 ? first : second) * in->units[lane];
-            }
+        Floats sums;
+        for (int lane = 0; lane < LANES; lane++) {
+            int32_t sum = 0;
+            for (int at = 0; at < 8; at++)
+                sum += DOUBLED[nibbles[lane] >> 4 * at & 15] * in.values[at % 4][lane][at / 4];
+            sums[lane] = sum * 256;
+        }
+        return sums;
 #endif
+    }
+
+    // The span that starts at `block` has `blocks` of them.
+    template <int ROWS>
+    __attribute__((always_inline)) void add(int64_t block, int blocks, const Span* in, Floats (&sums)[ROWS]) const {
+        auto factor_of = [&](int at) { return factors[scales[(block + std::min(at, blocks - 1)) * BAND]]; };
+        const uint8_t* from = bytes + block * BLOCK_BYTES;
+        __builtin_prefetch(from + AHEAD);
+#ifdef AVX512
+        const Words nibbles = Words(_mm512_maskz_loadu_epi32((1 << blocks * BLOCK_LANES) - 1, from));
+        Floats factor = _mm512_set1_ps(factor_of(0));
+#pragma GCC unroll 4
+        for (int at = 1; at < SPAN_BLOCKS; at++)
+            factor = _mm512_mask_mov_ps(factor, 0xf << at * BLOCK_LANES, _mm512_set1_ps(factor_of(at)));
+#else
+        Words nibbles = {};
+        std::memcpy(&nibbles, from, (blocks == 1 ? 1 : 2) * BLOCK_BYTES);
+        const float a = factor_of(0), b = factor_of(1);
+        const Floats factor = {a, a, a, a, b, b, b, b};
+#endif
+#pragma GCC unroll 4
+        for (int row = 0; row < ROWS; row++, in += spans_of(count))
+            sums[row] += products(nibbles, *in) * factor * *(const Floats*)in->units;
     }
 
     template <int ROWS>
     void multiply(int64_t first, float* out, int64_t outputs) const {
         Floats sums[ROWS] = {};
-        const Span* in = x + first * ((count + 1) / 2);
-        for (int64_t block = 0; block + 1 < count; block += 2) add<ROWS, 2>(block, in++, sums);
-        if (count % 2) add<ROWS, 1>(count - 1, in, sums);
+        const Span* in = x + first * spans_of(count);
+        int64_t block = 0;
+        for (; block + SPAN_BLOCKS <= count; block += SPAN_BLOCKS) add<ROWS>(block, SPAN_BLOCKS, in++, sums);
+        if (block < count) add<ROWS>(block, count - block, in, sums);
         for (int row = 0; row < ROWS; row++) out[row * outputs] = total(sums[row]);
     }
 };
@@ -134,7 +179,7 @@ extern "C" void dense(const Floats* x, const Words* weight, float* out, int64_t 
                       int64_t threads) {
 #pragma omp parallel for schedule(guided) num_threads(threads)
     for (int64_t first = 0; first < outputs; first += BAND)
-        band([&](int64_t n) { return Dense{weight + n * 2 * count, x, count}; }, first, 0, rows, out, outputs);
+        band([&](int64_t n) { return Dense{weight + n * Dense::PARTS * count, x, count}; }, first, 0, rows, out, outputs);
 }
 
 // Rows with the same expert are adjacent. Each is multiplied as a sum of `terms` rows of integers, which uses up x.
@@ -145,16 +190,15 @@ extern "C" void packed(float* x, const int64_t* experts, const uint8_t* blocks, 
     std::vector<int64_t> starts;
     for (int64_t row = 0; row <= rows; row++)
         if (row == 0 || row == rows || experts[row] != experts[row - 1]) starts.push_back(row);
-    const int64_t bands = (outputs + BAND - 1) / BAND, tasks = (starts.size() - 1) * bands, spans = (count + 1) / 2;
+    const int64_t bands = (outputs + BAND - 1) / BAND, tasks = (starts.size() - 1) * bands, spans = spans_of(count);
     std::vector<Span> inputs(rows * terms * spans);
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
         for (int64_t row = 0; row < rows; row++)
             for (int64_t at = 0; at < terms * spans; at++) {
-                const int64_t block = at % spans * 2;
-                inputs[row * terms * spans + at].take(x + (row * count + block) * BLOCK,
-                                                      block + 1 < count ? LANES : LANES / 2);
+                const int64_t block = at % spans * SPAN_BLOCKS, blocks = std::min<int64_t>(count - block, SPAN_BLOCKS);
+                inputs[row * terms * spans + at].take(x + (row * count + block) * BLOCK, blocks * BLOCK_LANES);
             }
         std::vector<uint8_t> near(count * BAND);  // Where they lie, each of an output's scales is on another page.
 #pragma omp for schedule(guided)

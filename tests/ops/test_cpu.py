@@ -13,14 +13,14 @@ def rebuild(monkeypatch, source):
     monkeypatch.setattr(cpu, "_library", functools.cache(cpu._library.__wrapped__))
 
 
-@pytest.fixture(params=["native", "plain"])
+@pytest.fixture(params=["native", "NO_AVX512", "NO_AVX"])
 def build(request, monkeypatch):
-    """The plain form is what processors without AVX2 run."""
-    if request.param == "plain":
-        rebuild(monkeypatch, "#define PLAIN\n" + cpu.SOURCE)
+    """Also the forms that processors with narrower vectors run."""
+    if request.param != "native":
+        rebuild(monkeypatch, f"#define {request.param}\n{cpu.SOURCE}")
 
 
-@pytest.mark.parametrize(("n", "k"), [(130, 96), (64, 2880), (2, 32)])
+@pytest.mark.parametrize(("n", "k"), [(130, 96), (64, 2880), (2, 32), (3, 128)])
 @pytest.mark.parametrize(("terms", "allowed"), [(1, 5e-5), (2, 1e-6)])
 def test_packed_product(build, n, k, terms, allowed):
     weight, bias = packed(5, n, k, 1, torch.float64, "cpu"), torch.randn(5, n)
