@@ -68,7 +68,7 @@ def has_kernels(x: torch.Tensor) -> bool:
 def implementation(device: torch.device, dtype: torch.dtype) -> str:
     """What the ops run on such tensors, in words."""
     if cpu.serves(x := torch.empty(0, dtype=dtype, device=device)):
-        return "C++ for the experts and few-token projections, and otherwise portable PyTorch, on cpu"
+        return "C++ for the experts and for bf16 decoding, and otherwise portable PyTorch, on cpu"
     if not has_kernels(x):
         return f"portable PyTorch on {device.type}"
     tiles = "tiles tuned for it" if target_of(device).hopper and dtype == torch.bfloat16 else "general tiles"

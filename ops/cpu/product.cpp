@@ -1,4 +1,4 @@
-// Rows of fp32 inputs times MXFP4 or bf16 weights, which are widened in registers. __init__.py calls it.
+// Rows of inputs times MXFP4 or bf16 weights, which are widened in registers. __init__.py calls it.
 
 #include <algorithm>
 #include <cmath>
@@ -25,6 +25,20 @@ constexpr int BAND = 64;     // Outputs in a task: their scales fill a cache lin
 constexpr int AHEAD = 4096;  // Bytes of weights that are prefetched.
 using Floats = float __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 using Words = uint32_t __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+using Bf16 = uint16_t;
+
+float widened(Bf16 value) {
+    const uint32_t bits = uint32_t(value) << 16;
+    float wide;
+    std::memcpy(&wide, &bits, sizeof wide);
+    return wide;
+}
+
+Bf16 narrowed(float value) {
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    return std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties go to even.
+}
 
 float total(const Floats& v) {
 #ifdef AVX512
@@ -36,12 +50,21 @@ float total(const Floats& v) {
 
 int64_t spans_of(int64_t blocks) { return (blocks + SPAN_BLOCKS - 1) / SPAN_BLOCKS; }
 
-// One output's bf16 weights. Of each block of inputs, the even ones come first.
+// One output's bf16 weights.
 struct Dense {
     static constexpr int PARTS = BLOCK / 2 / LANES;  // Vectors of weights in a block.
     const Words* pairs;
     const Floats* x;
     int64_t count;
+
+    // Where an input lies in `x`: of each block, the even ones come first.
+    static size_t place(size_t at) { return at - at % BLOCK + at % 2 * (BLOCK / 2) + at % BLOCK / 2; }
+
+    static std::vector<float> ordered(const Bf16* inputs, int64_t size) {
+        std::vector<float> x(size);
+        for (int64_t at = 0; at < size; at++) x[place(at)] = widened(inputs[at]);
+        return x;
+    }
 
     template <int ROWS>
     void multiply(int64_t first, float* out, int64_t outputs) const {
@@ -174,12 +197,26 @@ void band(WeightsOf weights_of, int64_t first, int64_t row, int64_t end, float* 
 
 }  // namespace
 
-// x is [rows, count * 32] and out is [rows, outputs].
-extern "C" void dense(const Floats* x, const Words* weight, float* out, int64_t rows, int64_t outputs, int64_t count,
-                      int64_t threads) {
-#pragma omp parallel for schedule(guided) num_threads(threads)
-    for (int64_t first = 0; first < outputs; first += BAND)
-        band([&](int64_t n) { return Dense{weight + n * Dense::PARTS * count, x, count}; }, first, 0, rows, out, outputs);
+// x is [rows, count * 32] and out is [rows, outputs]. `bias` may be null.
+extern "C" void dense(const Bf16* x, const Words* weight, const Bf16* bias, Bf16* out, int64_t rows, int64_t outputs,
+                      int64_t count, int64_t threads) {
+    const std::vector<float> inputs = Dense::ordered(x, rows * count * BLOCK);
+#pragma omp parallel num_threads(threads)
+    {
+        std::vector<float> sums(rows * BAND);
+#pragma omp for schedule(guided)
+        for (int64_t first = 0; first < outputs; first += BAND) {
+            const int64_t width = std::min<int64_t>(BAND, outputs - first);
+            auto weights_of = [&](int64_t n) {
+                return Dense{weight + (first + n) * Dense::PARTS * count, (const Floats*)inputs.data(), count};
+            };
+            band(weights_of, 0, 0, rows, sums.data(), width);
+            for (int64_t row = 0; row < rows; row++)
+                for (int64_t n = 0; n < width; n++)
+                    out[row * outputs + first + n] =
+                        narrowed(sums[row * width + n] + (bias ? widened(bias[first + n]) : 0));
+        }
+    }
 }
 
 // Rows with the same expert are adjacent. Each is multiplied as a sum of `terms` rows of integers, which uses up x.

@@ -23,7 +23,7 @@ def _few_tokens(x: Tensor, *weights: Tensor) -> bool:
 
 
 def _plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return (cpu.linear if cpu.serves_dense(x, weight) else torch.nn.functional.linear)(x, weight, bias)
+    return (cpu.linear if cpu.serves_dense(x, weight, bias) else torch.nn.functional.linear)(x, weight, bias)
 
 
 @torch.library.custom_op("gptoss::_linear", mutates_args=())
@@ -102,7 +102,7 @@ def norm_route(
             normed, total = add_rms_norm(x, residual, weight, eps)
             logits = torch.nn.functional.linear(normed.flatten(0, -2), router, bias)
         return normed, total, *kernels.top_k_softmax(logits, top_k, x.dtype)
-    return reference.norm_route(x, residual, weight, eps, router, bias, top_k)
+    return reference.norm_route(x, residual, weight, eps, router, bias, top_k, _plain_linear)
 
 
 @norm_route.register_fake

@@ -1,5 +1,7 @@
 """The specifications of the generation step's ops, which are also their portable implementations."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,8 +28,15 @@ def rope_store(
 
 
 def norm_route(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, router: Tensor, bias: Tensor, top_k: int
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    router: Tensor,
+    bias: Tensor,
+    top_k: int,
+    linear: Callable[[Tensor, Tensor, Tensor], Tensor] = torch.nn.functional.linear,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     normed, total = add_rms_norm(x, residual, weight, eps)
-    best, indices = torch.nn.functional.linear(normed.flatten(0, -2), router, bias).topk(top_k)
+    best, indices = linear(normed.flatten(0, -2), router, bias).topk(top_k)
     return normed, total, best.softmax(-1), indices

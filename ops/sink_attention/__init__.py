@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import cpu
 from ..checks import check_shape
 from ..target import has_kernels, without_autocast
 from . import portable
@@ -102,18 +103,20 @@ def _forward(
     key_mask: Tensor | None,
     bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The result, and each row's base-2 log-sum-exp. Only the kernels need that: the portable form gives zeros."""
+    """The result, and each row's base-2 log-sum-exp. Only Triton's backward needs that: other forms give zeros."""
     mask = Mask(causal, window, key_start, key_end, key_mask, bias)
     out, lse = _outputs(q)
     if uses_kernels(q, k):
         from . import kernels
 
         kernels.forward(q, k, v, sinks, scale, mask, out, lse)
+        return out, lse
+    if key_mask is None and bias is None and cpu.serves_attention(q, k, v):
+        cpu.attention(q, k, v, sinks, scale, *mask.ranges(q, k), out)
     else:
         with without_autocast(q):
             portable.forward(q, k, v, sinks, scale, mask, out)
-        lse.zero_()
-    return out, lse
+    return out, lse.zero_()
 
 
 @torch.library.custom_op("gptoss::_sink_attention_backward", mutates_args=())

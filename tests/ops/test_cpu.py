@@ -6,6 +6,9 @@ from accuracy import assert_accurate, error
 
 from benchmarks.models import packed
 from gptoss_compile.ops import cpu, mxfp4, target
+from gptoss_compile.ops.sink_attention import portable
+from gptoss_compile.ops.sink_attention.mask import Mask
+from gptoss_compile.ops.sink_attention.reference import reference
 
 
 def rebuild(monkeypatch, source):
@@ -44,9 +47,32 @@ def test_extreme_inputs_stay_in_their_rows(build):
 @pytest.mark.parametrize("rows", [1, 2, 7])
 def test_dense_product(build, rows):
     args = [torch.randn(shape).bfloat16() for shape in ((rows, 1, 96), (131, 96), (131,))]
-    assert cpu.serves_dense(*args[:2])
+    assert cpu.serves_dense(*args)
     stock, exact = (torch.nn.functional.linear(*given) for given in (args, [a.double() for a in args]))
     assert_accurate(torch.ops.gptoss._linear(*args), stock, exact)
+
+
+def test_dense_product_rounds_as_torch_does(build):
+    """Each output is one product, which is exact in fp32. The inputs are strided."""
+    x, weight = torch.randn(32, 3).bfloat16().T, torch.randn(3000, 1).bfloat16() * torch.eye(1, 32).bfloat16()
+    weight[:2, 0] = torch.tensor([torch.nan, torch.inf])
+    torch.testing.assert_close(cpu.linear(x, weight, None), x[:, :1] * weight[:, 0], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("heads", "queries", "keys", "size"), [(16, 1, 300, 64), (2, 4, 70, 32), (10, 3, 9, 96)])
+def test_attention(build, monkeypatch, heads, queries, keys, size):
+    q, sinks = torch.randn(3, heads, queries, size).bfloat16(), torch.randn(heads).bfloat16() * 3
+    k, v = torch.randn(2, 3, keys, 2, size).bfloat16().transpose(2, 3)
+    sinks[:2] = torch.tensor([80, -1e4])
+    start, end = torch.randint(1, 5, (3, queries)).int(), torch.randint(5, keys + 9, (3, queries)).int()
+    start[0, 0] = keys + 5  # It sees nothing.
+    masks = Mask(False, None, start, end), Mask(True, 4)
+    expected = [reference(q.double(), k.double(), v.double(), sinks.double(), None, mask) for mask in masks]
+    k[:, :, 0] = v[:, :, 0] = torch.nan  # No query sees it.
+    monkeypatch.setattr(portable, "forward", None)
+    for mask, exact in zip(masks, expected, strict=True):
+        ours = torch.ops.gptoss.sink_attention(q, k, v, sinks, None, *mask)
+        torch.testing.assert_close(ours.double(), exact, atol=1e-5, rtol=2**-8)
 
 
 def test_a_failed_build_is_told_once(monkeypatch):
