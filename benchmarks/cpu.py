@@ -1,7 +1,9 @@
 """The 20b on a CPU at batch 1, beside the limit that memory bandwidth sets."""
 
+import functools
 import multiprocessing
 import resource
+import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -15,7 +17,7 @@ from .harness import GIB, OURS, Run, Skip, require_memory, wall_seconds
 from .whole import PROMPT, generate, prompts
 
 CPU = torch.device("cpu")
-NEW_TOKENS = 64
+NEW_TOKENS, ROUNDS = 64, 7
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -25,15 +27,19 @@ def _save(shape: str, folder: str) -> None:
 
 def _read_rate() -> float:
     values = torch.ones(GIB // 4)
-    return values.nbytes / wall_seconds(values.sum, CPU, 15)
+    return values.nbytes / wall_seconds(values.sum, CPU, 31)
 
 
 def _measure(folder: str) -> dict[str, float]:
-    rate = _read_rate()
+    """The bandwidth of a shared machine drifts, so it is measured between the answers, and counts towards the peak."""
     model = from_pretrained(folder, strict=True)
     ids = prompts(model, 1, PROMPT)
     generate(model, ids, 2)
-    prefill, total = (wall_seconds(lambda n=n: generate(model, ids, n), CPU) for n in (1, NEW_TOKENS))  # type: ignore[misc]
+    rounds = [
+        (_read_rate(), *(wall_seconds(functools.partial(generate, model, ids, n), CPU, 1) for n in (1, NEW_TOKENS)))
+        for _ in range(ROUNDS)
+    ]
+    rate, prefill, total = map(statistics.median, zip(*rounds, strict=True))
     return {
         "tok/s": (NEW_TOKENS - 1) / (total - prefill),
         "tok/s at the limit": rate / sum(steps.bytes_read(model, PROMPT).values()),
