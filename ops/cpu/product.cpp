@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <vector>
-#if defined(__AVX512BW__) && defined(__AVX512VNNI__) && !defined(NO_AVX512) && !defined(NO_AVX)
+#if defined(__AVX512BW__) && !defined(NO_AVX512) && !defined(NO_AVX)
 #define AVX512
 #include <immintrin.h>
 #elif defined(__AVX2__) && !defined(NO_AVX)
@@ -126,9 +126,14 @@ struct Packed {
         const __m512i table = _mm512_slli_epi16(_mm512_cvtepi8_epi16(twice), 8);  // The lookup reads a fifth bit.
         __m512i sum = {};
 #pragma GCC unroll 4
-        for (int at = 0; at < 4; at++)
-            sum = _mm512_dpwssd_epi32(sum, _mm512_permutexvar_epi16(__m512i(nibbles >> 4 * at), table),
-                                      ((const __m512i*)in.values)[at]);
+        for (int at = 0; at < 4; at++) {
+            const __m512i codes = _mm512_permutexvar_epi16(__m512i(nibbles >> 4 * at), table);
+#ifdef __AVX512VNNI__
+            sum = _mm512_dpwssd_epi32(sum, codes, ((const __m512i*)in.values)[at]);
+#else
+            sum = _mm512_add_epi32(sum, _mm512_madd_epi16(codes, ((const __m512i*)in.values)[at]));
+#endif
+        }
         return _mm512_cvtepi32_ps(sum);
 #elif defined(AVX2)
         const __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)DOUBLED));
