@@ -9,7 +9,6 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and "fine-tuning" not in page])
-@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "gptoss_compile" in run(*(block for block in examples(page) if "fully_shard" not in block))

@@ -28,6 +28,7 @@ def paged_calls(monkeypatch):
     return calls
 
 
+@pytest.mark.oldest
 def test_the_small_model_gives_stocks_results(paged_calls):
     model, stock = (
         from_pretrained(SMALL_MODEL, dtype=torch.float32, device_map=DEVICE),

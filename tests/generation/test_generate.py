@@ -77,6 +77,7 @@ def test_tokens_are_chosen_on_the_device_as_in_stock(both, lengths, settings):
     assert not report(both[0]).misses
 
 
+@pytest.mark.oldest
 def test_ops_run_and_nothing_compiles_for_new_shapes():
     both, results = pair(), []
     seeded(both[0], **padded(4))
@@ -162,6 +163,7 @@ def test_the_rest_takes_stocks_loop_on_fused_ops(settings, reason):
     assert reason in report(both[0]).loop and counts["mxfp4_moe"] and not report(both[0]).misses
 
 
+@pytest.mark.slow
 def test_assisted_by_another_optimized_model():
     (model, stock), (assistant, _), ids = pair(), pair(), tokens(1, 10)
     assert torch.equal(

@@ -39,7 +39,12 @@ def client_of_a_server(folder, *flags):
 @needs_server
 @pytest.mark.parametrize(
     ("flags", "attention"),
-    [([], "sink_attention"), ([SMALL_MODEL, "--continuous-batching", "--cb-num-blocks", "16"], "paged_attention")],
+    [
+        ([], "sink_attention"),
+        pytest.param(
+            [SMALL_MODEL, "--continuous-batching", "--cb-num-blocks", "16"], "paged_attention", marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_an_openai_client_gets_stocks_answer_as_a_stream(tmp_path, flags, attention):
     tokenizer, chat = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL), [{"role": "user", "content": PROMPT}]

@@ -25,6 +25,7 @@ def folder(tmp_path):
     return shutil.copytree(SMALL_MODEL, tmp_path / "model")
 
 
+@pytest.mark.oldest
 def test_load_run_save_sharded_and_load_again(tmp_path):
     model = from_pretrained(SMALL_MODEL, device_map=DEVICE, local_files_only=True)
     assert isinstance(model.get_parameter(FIRST), Packed) and model.dtype == torch.bfloat16

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.mark.inductor
+@pytest.mark.oldest
 def test_small_model_is_one_fused_graph_within_the_accuracy_rule():
     model = from_pretrained(SMALL_MODEL, device_map=DEVICE, strict=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL, padding_side="left")
@@ -43,6 +44,7 @@ def test_small_model_is_one_fused_graph_within_the_accuracy_rule():
     assert (compiles(model), report(model).misses, report(model).notes) == (1, [], [])
 
 
+@pytest.mark.slow
 def test_lm_eval_gets_stocks_scores_from_few_graphs():
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
@@ -60,6 +62,7 @@ def test_lm_eval_gets_stocks_scores_from_few_graphs():
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.oldest
 def test_stock_caches(kind):
     """A prompt, steps past the window, and a second prompt on the filled cache."""
     model, stock = pair()

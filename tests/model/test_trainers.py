@@ -59,7 +59,6 @@ def trained_on_our_ops(trainer):
     return trainer
 
 
-@pytest.mark.slow
 def test_the_docs_example_follows_stocks_loss_curve(monkeypatch):
     """In fp32, where the curves can be compared closely."""
     first, *others = examples("docs/fine-tuning.md")
@@ -77,6 +76,7 @@ def test_the_docs_example_follows_stocks_loss_curve(monkeypatch):
     assert report(from_pretrained("merged")).bytes_saved
 
 
+@pytest.mark.slow
 def test_trainer_with_loss_only_and_accumulation():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
     arguments = transformers.TrainingArguments(per_device_train_batch_size=2, gradient_accumulation_steps=2, **BRIEF)

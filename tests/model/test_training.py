@@ -63,6 +63,7 @@ def test_bf16_lora_gradients_meet_the_accuracy_rule():
 
 
 @pytest.mark.inductor
+@pytest.mark.slow
 def test_full_fine_tuning_with_dense_experts():
     model, stock = pair(options={"experts": "dense"})
     assert_same_gradients(model, stock, padded(12, 7), ("_sink_attention_backward", "add_rms_norm"))
@@ -102,6 +103,7 @@ def test_lora_on_attention_router_and_experts(peft_first):
         assert_same_logits(model, base, input_ids=tokens(2, 9))
 
 
+@pytest.mark.oldest
 def test_adapters_save_merge_and_load_in_stock(tmp_path):
     (model, base), ids = pair(), tokens(2, 9)
     model = with_lora(model, target_modules=["v_proj"], target_parameters=EXPERT_WEIGHTS).eval()

@@ -196,6 +196,7 @@ def test_gradients_at_real_width(tokens):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.slow
 def test_one_product_on_its_own(device, transposed):
     _, _, _, blocks, scales, *_ = inputs(device, 1)
     dense = mxfp4.dequantize(blocks, scales, torch.float32)

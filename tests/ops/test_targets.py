@@ -14,8 +14,9 @@ SOURCE = "".join(file.read_text() for file in Path(ops.__file__).parent.rglob("*
 KERNELS = set(re.findall(r"def (\w+_kernel)\(", SOURCE))
 
 
-@pytest.mark.parametrize("target", SHARED_KIB)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=() if name == "sm_90" else pytest.mark.slow) for name in SHARED_KIB]
+)
 def test_every_kernel_compiles_and_fits(target):
     pytest.importorskip("triton")
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), target]

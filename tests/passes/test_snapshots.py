@@ -17,6 +17,7 @@ def step(*disable):
     return "\n".join(line.text for line in layer_lines(graph, 1))
 
 
+@pytest.mark.oldest
 def test_forward():
     assert_expected_inline(
         snapshot(pair(torch.bfloat16)[0]),
@@ -51,6 +52,7 @@ v26 = gptoss.add_rms_norm(v25, v21[1], norm.weight, 1e-05)""",
     )
 
 
+@pytest.mark.oldest
 def test_generation_step():
     assert_expected_inline(
         step(),
@@ -67,6 +69,7 @@ v8 = gptoss.add_rms_norm(v7, v5[1], norm.weight, 1e-05)""",
     )
 
 
+@pytest.mark.oldest
 def test_generation_step_without_qkv_and_router():
     assert_expected_inline(
         step("qkv", "router"),
@@ -89,6 +92,7 @@ v11 = gptoss.add_rms_norm(v10, v6[1], norm.weight, 1e-05)""",
 @pytest.mark.parametrize(
     ("name", "call"), [("rope_store", "_rope_store"), ("linear", "_linear"), ("last_layer", "columns")]
 )
+@pytest.mark.oldest
 def test_off_switch(name, call):
     assert f"{call}(" in step()
     assert f"{call}(" not in step(name)
