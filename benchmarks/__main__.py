@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
-from . import attention, batching, chart, cpu, experts, layer, norm, training, whole
+from . import attention, batching, chart, cpu, experts, layer, norm, start, training, whole
 from .harness import OURS, Run
 
 SUITES = {
     "model": whole.measure,
+    "start": start.measure,
     "step": whole.measure_step,
     "stock-compiled": whole.measure_stock_compiled,
     "120b": whole.measure_120b,
