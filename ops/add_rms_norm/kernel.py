@@ -71,6 +71,6 @@ def forward(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Te
     block = min(triton.next_power_of_2(width), WIDEST_BLOCK)
     launch(
         add_rms_norm_kernel, (rows,), x, residual, weight.contiguous(), normed, total,
-        x.stride(0), residual.stride(0), eps, width, block, num_warps=min(max(block // 512, 1), 8),
+        x.stride(0), residual.stride(0), eps, width, block, num_warps=min(max(block // 256, 1), 16),
     )  # fmt: skip
     return normed, total

@@ -2,8 +2,7 @@
 
 A thread loads whole MXFP4 blocks straight into registers and feeds the tensor cores from there, with no shared memory
 and no barrier until the end. A product's inputs may come in any order, so the blocks need no shuffling between
-threads. A warp takes bands of 16 rows and 8 columns of inputs. Warps split the inputs, and for a lone token's down
-product the routes too.
+threads. A warp takes bands of 16 rows and 8 columns of inputs. Warps split the inputs.
 
 Loads return in order, so even an input that is in L1 waits behind every weight on its way. Inputs are therefore
 loaded as far ahead as weights. A lone token fills the 8 columns with its inputs for 8 steps, and loads them once.
@@ -21,7 +20,7 @@ from .unpack import HEADROOM, folded_scale, in_unpacked_order, swiglu, unpack_wo
 @triton.jit
 def _band_rows(band: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
     """The first of each thread's two rows. Past the end it is the last pair again."""
-    group = tl.arange(0, SHAPE.slots * SHAPE.splits * 32) % 32 // 4
+    group = tl.arange(0, SHAPE.splits * 32) % 32 // 4
     return tl.minimum((tl.program_id(0) * SHAPE.bands + band) * ROWS + 2 * group, SHAPE.n - 2)
 
 
@@ -102,22 +101,20 @@ def moe_lone_kernel(
     scale_strides: tl.tuple,
     Bias: tl.tensor,
     Indices: tl.tensor,
-    Weights: tl.tensor,
     Out: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
     SHAPE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """For one token: its routes need no sorting, and the down product also sums them. Warps are [slots, splits]."""
+    """For one token, whose routes need no sorting."""
     STEPS: tl.constexpr = SHAPE.steps
     BANDS: tl.constexpr = SHAPE.bands
     AHEAD: tl.constexpr = SHAPE.ahead
     ITEMS: tl.constexpr = STEPS * BANDS
-    thread = tl.arange(0, SHAPE.slots * SHAPE.splits * 32)
-    first_block, column = thread // 32 % SHAPE.splits * 4 + thread % 4, thread % 32 // 4
-    slot = tl.program_id(1) if SHAPE.gated else thread // (32 * SHAPE.splits)
-    route, inputs = tl.minimum(slot, SHAPE.top_k - 1), ()
+    thread = tl.arange(0, SHAPE.splits * 32)
+    first_block, column = thread // 32 * 4 + thread % 4, thread % 32 // 4
+    route, inputs = tl.program_id(1), ()
     # The down product starts only once the gated one has seen the routes, so it may load weights before it waits.
     if SHAPE.gated:
         follow(OVERLAP)
@@ -125,12 +122,10 @@ def moe_lone_kernel(
     if SHAPE.gated:
         for step in tl.static_range(0, STEPS, COLUMNS):
             inputs += (_load_inputs(Pairs, step + column < STEPS, first_block, step + column, SHAPE),)
-    routed = (slot < SHAPE.top_k) & (chosen >= 0) & (chosen < SHAPE.experts)
-    expert = tl.where(routed, chosen, 0).to(tl.int64)
+    expert = tl.where((chosen >= 0) & (chosen < SHAPE.experts), chosen, 0).to(tl.int64)  # The sum drops a stray route.
     layer = (Words + expert * (SHAPE.n * SHAPE.k // 8), Scales + expert * scale_strides[0], scale_strides)
     weights, biases = _start(layer, Bias + expert * SHAPE.n, first_block, first_block == 0, SHAPE)
     if not SHAPE.gated:
-        share = tl.load(Weights + route, cache_modifier=".cg")
         follow(OVERLAP, EARLY=True)
         Pairs += route * (SHAPE.k // 2)
         for step in tl.static_range(0, STEPS, COLUMNS):
@@ -151,13 +146,10 @@ def moe_lone_kernel(
         totals += ((upper, totals[item][1] + tl.where(mine, sums[2 + item // BANDS % 2], 0.0)),)
 
     for band in tl.static_range(BANDS):
-        pair = tl.join(totals[ITEMS + band][0], totals[ITEMS + band][1]) * HEADROOM + tl.join(
-            biases[band][0], biases[band][1]
-        )
-        if not SHAPE.gated:
-            pair = tl.where(routed[:, None], pair * share.to(tl.float32)[:, None], 0.0)
-        total = tl.sum(tl.sum(pair.reshape(SHAPE.slots * SHAPE.splits, 8, 4, 2), 2, keep_dims=True), 0)
-        _store(total, tl.program_id(1), tl.full((1, 1), 1, tl.int1), band, (Out, alpha, limit), SHAPE)
+        last, bias = totals[ITEMS + band], tl.join(biases[band][0], biases[band][1])
+        pair = tl.join(last[0], last[1]) * HEADROOM + bias
+        total = tl.sum(tl.sum(pair.reshape(SHAPE.splits, 8, 4, 2), 2, keep_dims=True), 0)
+        _store(total, route, tl.full((1, 1), 1, tl.int1), band, (Out, alpha, limit), SHAPE)
 
 
 @triton.jit

@@ -16,8 +16,6 @@ from .many import moe_many_kernel
 from .reference import Experts, Projection
 from .routing import TILE_FIELDS, moe_reorder_kernel, moe_sort_kernel, moe_sum_kernel
 
-MOST_SLOTS = 8  # A lone token's down product has a group of warps for each route.
-
 
 class FewTiles(NamedTuple):
     bands: int  # Of 16 rows, for each program.
@@ -36,7 +34,6 @@ class FewShape:
     top_k: int
     gated: bool
     ptx: bool
-    slots: int
     steps: int
     bands: int
     splits: int
@@ -82,7 +79,7 @@ class Routes(NamedTuple):
 
 def few_tiles(lone: bool, gated: bool) -> FewTiles:
     if lone:
-        return FewTiles(1, 4, 6) if gated else FewTiles(1, 2, 4)
+        return FewTiles(1, 4, 6) if gated else FewTiles(1, 4, 3)
     return FewTiles(2, 4, 3)
 
 
@@ -95,7 +92,7 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
     if load <= 16:
         return ManyTiles(32, 16, 0, 128, 128, 4, 3)
     if load <= 192:
-        return ManyTiles(64, 32, 16, 128, 128, 4, 3)
+        return ManyTiles(64, 32, 16, 128, 64, 4, 4)
     return ManyTiles(256, 64, 32, 128, 64, 8, 4)
 
 
@@ -122,22 +119,19 @@ def _aligned(x: Tensor) -> Tensor:
     return x.clone() if x.data_ptr() % 16 else x
 
 
-def _few(
-    x: Tensor, indices: Tensor, weights: Tensor, routes: Routes | None, experts: Experts, gated: bool, out: Tensor
-) -> None:
+def _few(x: Tensor, indices: Tensor, routes: Routes | None, experts: Experts, gated: bool, out: Tensor) -> None:
     layer = experts.gate_up if gated else experts.down
     (count, n), top_k = layer.bias.shape, indices.shape[1]
     tiles = few_tiles(routes is None, gated)
-    slots = 1 if gated or routes else triton.next_power_of_2(top_k)
-    groups = len(routes.tiles) if routes else top_k if gated else 1
+    groups = len(routes.tiles) if routes else top_k
     steps = triton.cdiv(x.shape[1] // BLOCK, 4 * tiles.splits)
     tiles = tiles._replace(ahead=min(tiles.ahead, steps * tiles.bands))
     launch(
         few.moe_few_kernel if routes else few.moe_lone_kernel, (triton.cdiv(n, tiles.bands * few.ROWS.value), groups),
         x.view(torch.int32), layer.blocks.view(torch.int32), layer.scales, layer.scales.stride(), layer.bias,
-        *(routes or (indices, weights)), out, experts.alpha, experts.limit,
-        FewShape(n, x.shape[1], count, top_k, gated, target_of(x.device).ptx, slots, steps, *tiles[:3]),
-        num_warps=slots * tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
+        *(routes or (indices,)), out, experts.alpha, experts.limit,
+        FewShape(n, x.shape[1], count, top_k, gated, target_of(x.device).ptx, steps, *tiles[:3]),
+        num_warps=tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
 
 
@@ -197,21 +191,21 @@ def plan(x: Tensor, indices: Tensor, experts: int) -> Routes | None:
     if not takes_few_path(x, load):
         tiles = many_tiles(x, load)
         return sort_routes(indices, experts, tiles.rows, tiles.extra_rows)
-    return None if len(x) == 1 and indices.numel() <= MOST_SLOTS else sort_routes(indices, experts, few.COLUMNS.value)
+    return None if len(x) == 1 else sort_routes(indices, experts, few.COLUMNS.value)
 
 
 def run(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, routes: Routes | None) -> Tensor:
     count, top_k = len(experts.down.bias), indices.shape[1]
     hidden = x.new_empty(indices.numel(), experts.gate_up.bias.shape[1] // 2)
-    results = x.new_empty(indices.numel() if routes else 1, x.shape[1])
+    results = x.new_empty(indices.numel(), x.shape[1])
     if routes is None or takes_few_path(x, indices.numel() / count):
-        _few(x, indices, weights, routes, experts, True, hidden)
-        _few(hidden, indices, weights, routes, experts, False, results)
+        _few(x, indices, routes, experts, True, hidden)
+        _few(hidden, indices, routes, experts, False, results)
     else:
         tiles = many_tiles(x, indices.numel() / count)
         many(in_plane_order(x), top_k, routes, experts.gate_up, tiles, hidden, (experts.alpha, experts.limit))
         many(hidden, 0, routes, experts.down, tiles, results)
-    return sum_routes(results, indices, weights, count) if routes else results
+    return sum_routes(results, indices, weights, count)
 
 
 def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Tensor:

@@ -39,7 +39,7 @@ def prefill_tiles(q: Tensor, mask: Mask) -> Tiles:
     if not target_of(q.device).hopper:
         return Tiles(64, 32, 32, 4, 2)
     if mask.window is not None and mask.window <= SHORT_WINDOW:
-        return Tiles(64, 32, 32, 4, 2, registers=96 if q.shape[3] <= 64 else None)
+        return Tiles(64, 32, 32, 4, 2, registers=80 if q.shape[3] <= 64 else None)
     return Tiles(64, 128 if q.shape[3] <= 64 else 64, 64, 4, 2, tma=True)
 
 
