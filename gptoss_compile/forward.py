@@ -72,7 +72,7 @@ def run(
         maybe_install_capturing_hooks(backbone)  # Stock does this on first use, under a lock that Dynamo cannot trace.
     adapters.make_traceable(backbone)
     # Dynamo remembers where a hook broke its graph, and would go on breaking it there after the hook was removed.
-    if (key := f"hooked {kind}" if first_hooked(owner) else kind) not in state.compiled:
+    if (key := f"hooked {kind}" if first_hooked(owner.named_modules()) else kind) not in state.compiled:
         chosen = LOSS_PASSES if kind == "loss" else FORWARD_PASSES
         backend = Backend(kind, owner, state.options, state.log, chosen, compiler.inductor)
         state.compiled[key] = Compiled(_traced, backend, whole=state.options.strict)

@@ -36,10 +36,13 @@ class Decoder:
         self.longest = 0  # The largest index, known on the host.
         self.sampler: Sampler | None = None
         self.replay: Callable[[], Tensor] | None = None
+        self.identity: Any = None  # Of the step that `replay` runs.
 
     def start(self, step: Step, request: Request, plan: Plan | None) -> Tensor:
         """Run the prompts, and return their logits. Without a `plan`, the caller writes each step's `tokens`."""
         logits = prefill(step, self.pools, request)
+        if self.identity != (identity := step.identity):  # It takes milliseconds, so the prefill is queued first.
+            self.identity, self.replay = identity, None
         index = request.width - request.padding
         self.counters[:, : len(index), 0] = torch.stack([index, index + 1, request.positions[:, -1] + 1])
         self.longest = int(index.max())
@@ -99,7 +102,7 @@ class Engine:
             self.warm = step.graph
         batch, longest = len(request.tokens), request.width - int(request.padding.min())
         capacity = _rounded(longest + min(new_tokens, FIRST_ROOM))
-        key = step.identity, batch, torch.is_inference_mode_enabled()
+        key = step.graph, batch, torch.is_inference_mode_enabled()
         decoder = self.kept[1] if self.kept and self.kept[0] == key else None
         self.kept = None
         if decoder and capacity <= decoder.pools.slots[FULL]:

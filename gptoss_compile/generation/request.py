@@ -45,7 +45,8 @@ def check_model(model: Any) -> None:
     every_module = torch.nn.modules.module
     _require(not every_module._global_forward_hooks, "there are global module hooks")
     _require(not every_module._global_forward_pre_hooks, "there are global module hooks")
-    hooked, dispatched = first_hooked(model), any("_hf_hook" in vars(module) for module in model.modules())
+    modules = dict(model.named_modules())
+    hooked, dispatched = first_hooked(modules.items()), any("_hf_hook" in vars(module) for module in modules.values())
     _require(not hooked, f"{hooked} has a hook")
     _require(not dispatched, "the model is spread over devices or offloaded")
     for name in STOCK_STEPS:
