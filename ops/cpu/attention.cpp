@@ -15,8 +15,8 @@ void softmax(float* scores, int64_t count, float scale, float sink) {
 void mix(const Words* values, float weight, Floats* sums, int64_t blocks) {
     for (int64_t block = 0; block < blocks; block++, sums += 2 * Dense::PARTS)
         for (int part = 0; part < Dense::PARTS; part++, values++) {
-            sums[part] += Floats(*values << 16) * weight;
-            sums[part + Dense::PARTS] += Floats(*values & 0xffff0000) * weight;
+            sums[part] += evens(*values) * weight;
+            sums[part + Dense::PARTS] += odds(*values) * weight;
         }
 }
 

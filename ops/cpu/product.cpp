@@ -34,6 +34,10 @@ float widened(Bf16 value) {
     return wide;
 }
 
+// Each word is a pair of bf16.
+Floats evens(const Words& pairs) { return Floats(pairs << 16); }
+Floats odds(const Words& pairs) { return Floats(pairs & 0xffff0000); }
+
 Bf16 narrowed(float value) {
     uint32_t bits;
     std::memcpy(&bits, &value, sizeof bits);
@@ -76,8 +80,7 @@ struct Dense {
             for (int row = 0; row < ROWS; row++)
                 for (int part = 0; part < PARTS; part++) {
                     const Floats* in = x + ((first + row) * count + block) * 2 * PARTS + part;
-                    sums[row][part] +=
-                        Floats(weights[part] << 16) * in[0] + Floats(weights[part] & 0xffff0000) * in[PARTS];
+                    sums[row][part] += evens(weights[part]) * in[0] + odds(weights[part]) * in[PARTS];
                 }
         }
         for (int row = 0; row < ROWS; row++) {

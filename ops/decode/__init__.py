@@ -102,7 +102,8 @@ def norm_route(
             normed, total = add_rms_norm(x, residual, weight, eps)
             logits = torch.nn.functional.linear(normed.flatten(0, -2), router, bias)
         return normed, total, *kernels.top_k_softmax(logits, top_k, x.dtype)
-    return reference.norm_route(x, residual, weight, eps, router, bias, top_k, _plain_linear)
+    normed, total = add_rms_norm(x, residual, weight, eps)
+    return normed, total, *reference.top_k_softmax(_plain_linear(normed.flatten(0, -2), router, bias), top_k)
 
 
 @norm_route.register_fake

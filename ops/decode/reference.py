@@ -1,7 +1,5 @@
 """The specifications of the generation step's ops, which are also their portable implementations."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -27,16 +25,13 @@ def rope_store(
     return rotate(q).flatten(2)
 
 
+def top_k_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    best, indices = logits.topk(top_k)
+    return best.softmax(-1), indices
+
+
 def norm_route(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor,
-    eps: float,
-    router: Tensor,
-    bias: Tensor,
-    top_k: int,
-    linear: Callable[[Tensor, Tensor, Tensor], Tensor] = torch.nn.functional.linear,
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, router: Tensor, bias: Tensor, top_k: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     normed, total = add_rms_norm(x, residual, weight, eps)
-    best, indices = linear(normed.flatten(0, -2), router, bias).topk(top_k)
-    return normed, total, best.softmax(-1), indices
+    return normed, total, *top_k_softmax(torch.nn.functional.linear(normed.flatten(0, -2), router, bias), top_k)
