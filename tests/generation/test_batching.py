@@ -1,8 +1,11 @@
+import copy
+
 import pytest
 import torch
 from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
-from gptoss_compile import from_pretrained, report
+from benchmarks import models
+from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
 from gptoss_compile.ops import paged_attention
 from helpers import DEVICE, compiles, pair, small_stock, tokens
@@ -54,6 +57,19 @@ def test_schedules_and_layer_kinds(cache, settings, paged_calls):
     prompts.append(prompts[3][:40])  # Shares its pages, where every layer is full.
     assert answers(model, prompts, 20, cache) == one_by_one(stock, prompts, 20)
     assert paged_calls and report(model).loop == "continuous batching, on the generation step"
+
+
+@pytest.mark.gpu
+def test_hundreds_of_requests_at_real_width(paged_calls, no_grad):
+    model = models.build("20b", DEVICE, num_hidden_layers=2, vocab_size=8192)
+    stock = models.expanded(copy.deepcopy(model))
+    prompts = [tokens(1, length)[0].tolist() for length in torch.randint(1, 700, (300,)).tolist()]
+    found = answers(optimize(model, strict=True), prompts, 40, {"num_blocks": 16384, "max_batch_tokens": 4096})
+    agree = []
+    for prompt, answer in zip(prompts[::15], found[::15], strict=True):
+        ids = torch.tensor([prompt + answer], device=DEVICE)
+        agree.append(stock(ids[:, :-1]).logits[0, -40:].argmax(-1) == ids[0, -40:])
+    assert paged_calls and torch.cat(agree).float().mean() > 0.85  # Random logits in bf16 have near ties.
 
 
 def test_a_kept_manager_sees_new_weights():

@@ -31,7 +31,7 @@ def test_every_kernel_compiles_and_fits(target):
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the PATH")
 def test_no_kernel_reads_or_writes_out_of_bounds():
-    sanitizer = ["compute-sanitizer", "--target-processes=application-only", "--error-exitcode=1"]
+    sanitizer = ["compute-sanitizer", "--target-processes=application-only", "--launch-timeout=0", "--error-exitcode=1"]
     command = [*sanitizer, sys.executable, Path(__file__).with_name("odd_sizes.py")]
     own_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=os.environ | own_allocations, capture_output=True, text=True)
