@@ -14,6 +14,7 @@ from .harness import OURS, Run
 
 SUITES = {
     "model": whole.measure,
+    "error": whole.measure_error,
     "start": start.measure,
     "step": whole.measure_step,
     "stock-compiled": whole.measure_stock_compiled,

@@ -74,6 +74,8 @@ def flex(p: Problem) -> Call:
 
 def gpt_oss(p: Problem) -> Call:
     require_cuda(p.q.device)
+    if p.q.shape[2] > 32768 and not p.window:
+        raise Skip("a call would take many seconds")
     from gpt_oss.triton.attention import attention
 
     q, k, v = (x.transpose(1, 2).contiguous() for x in p[:3])

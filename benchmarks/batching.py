@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingAsyncIOs
@@ -17,6 +19,8 @@ from gptoss_compile import optimize
 from . import models
 from .harness import GIB, OURS, Run, require_memory, wall_seconds
 from .whole import generate, prompts
+
+CHECKED = 8  # Requests.
 
 
 @contextlib.contextmanager
@@ -30,6 +34,16 @@ def _clocked(owner: type, name: str, seconds: dict[str, float]) -> Iterator[None
 
     with mock.patch.object(owner, name, timed):
         yield
+
+
+def _check(model: Any, sequences: Tensor, length: int) -> None:
+    """Deep random layers amplify rounding, so most tokens need only be near the top of what `generate` gives."""
+    ranks = []
+    for end in (length, length + 1, 2 * length - 1):
+        (logits,) = generate(model, sequences[:, :end], 1, return_dict_in_generate=True, output_logits=True).logits
+        ranks += (logits > logits.gather(1, sequences[:, end, None])).sum(1).tolist()
+    if statistics.median(ranks) > logits.shape[1] // 2000:
+        raise ArithmeticError(f"generate_batch chose tokens that generate ranks at {ranks}")
 
 
 def serve(run: Run, model: Any, requests: int, length: int) -> None:
@@ -46,9 +60,7 @@ def serve(run: Run, model: Any, requests: int, length: int) -> None:
     ):
         total = wall_seconds(lambda: results.update(model.generate_batch(ids.tolist(), config, cache)), run.device, 1)
     answers = torch.tensor([result.generated_tokens for result in results.values()])
-    alone = generate(model, ids[:8], 1)[:, -1].cpu()
-    if answers.shape != ids.shape or (answers[:8, 0] == alone).float().mean() < 0.6:  # Random logits have near ties.
-        raise ArithmeticError("generate_batch and generate disagree")
+    _check(model, torch.cat([ids, answers.to(ids)], 1)[:: requests // CHECKED], length)
     scheduler = seconds["prepare_next_batch"] + seconds["update_batch"] - seconds["prepare_batch_update"]
     figures = {"output tok/s": answers.numel() / total, "% in the scheduler": 100 * scheduler / total}
     run.record(f"{requests} requests, {length} in and {length} out", OURS, **figures)

@@ -1,4 +1,4 @@
-"""How long the first calls of `generate` take, each time in a new process: on empty compile caches, then on warm ones."""
+"""How long the first calls of `generate` take in a new process: on empty compile caches, then on warm ones."""
 
 import functools
 import multiprocessing

@@ -103,16 +103,23 @@ def measure(run: Run) -> None:
     if not run.quick:
         prefill(run, model, OURS, [131000], 1)
     print(report(model))
-    if not (checked := verify(model, prompts(model, 2, 300))):
-        raise ArithmeticError(checked)
-    last = checked.checks[-1]
-    run.record("error against fp32", OURS, **{"%": 100 * last.error, "% allowed": 100 * last.allowed})
     with run.attempt("all cases", "stock"):
         require_memory(0 if run.quick else 28 * GIB, run.device)
         restore(model)
         for batch in (1, 8, 64):
             decode(run, model, "stock", batch, PROMPT, min(count, STOCK_NEW_TOKENS))
         prefill(run, model, "stock", [length], 1)
+
+
+def measure_error(run: Run) -> None:
+    """Random layers amplify rounding, so at full depth stock is far from fp32 too, and the rule allows much more."""
+    require_memory(0 if run.quick else 24 * GIB, run.device)
+    for layers in (2,) if run.quick else (4, 24):
+        model = optimize(models.build("tiny" if run.quick else "20b", run.device, num_hidden_layers=layers))
+        if not (checked := verify(model, prompts(model, 2, 300))):
+            raise ArithmeticError(checked)
+        last = checked.checks[-1]
+        run.record(f"{layers} layers", OURS, **{"% off fp32": 100 * last.error, "% allowed": 100 * last.allowed})
 
 
 def measure_stock_compiled(run: Run) -> None:
