@@ -31,7 +31,7 @@ def _name(kernel: str, previous: str) -> str:
         return "o_proj" if previous.startswith("attention") else "lm_head"
     if kernel == "moe_lone_kernel":
         return "experts, down" if previous == kernel else "experts, gate_up"
-    return NAMES.get(kernel, "embedding, RoPE tables, sampling and gaps")
+    return NAMES.get(kernel, "other kernels and gaps")
 
 
 def bytes_read(model: Any, context: int) -> dict[str, float]:

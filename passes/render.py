@@ -1,6 +1,6 @@
 """A decoder layer of a graph in a few lines, for snapshots and drawings.
 
-It leaves out sizes and calls that only rearrange a tensor, which is where versions of torch and transformers differ.
+It leaves out sizes, lookups and calls that only rearrange a tensor, which is where versions and devices differ.
 """
 
 import operator
@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from .graph import PATH, is_size, name_of, value_of
 
 REARRANGING = {"view", "reshape", "transpose", "contiguous", "unsqueeze", "flatten", "unflatten", "expand", "getitem"}
+LOOKUPS = {"getattr", "get_device_capability"}
 LAYER_CLASS = "GptOssDecoderLayer"
 
 
@@ -67,7 +68,7 @@ def layer_lines(module: GraphModule, layer: int = 0) -> list[Line]:
         return outside.setdefault(value, f"in{len(outside)}")
 
     for node in nodes:
-        if node.op.startswith("call") and not is_size(node) and name_of(node) not in (*REARRANGING, "getattr"):
+        if node.op.startswith("call") and not is_size(node) and name_of(node) not in (*REARRANGING, *LOOKUPS):
             reads: list[int] = []
             arguments = [show(value, reads) for value in node.args]
             arguments += [f"{name}={show(value, reads)}" for name, value in node.kwargs.items()]
