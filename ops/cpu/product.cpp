@@ -21,8 +21,8 @@ constexpr int LANES = 16;
 constexpr int LANES = 8;
 #endif
 constexpr int BLOCK = 32, BLOCK_BYTES = 16, BLOCK_LANES = 4, SPAN_BLOCKS = LANES / BLOCK_LANES, MOST_ROWS = 4;
-constexpr int BAND = 64;     // Outputs in a task: their scales fill a cache line, and their weights stay in L2.
-constexpr int AHEAD = 4096;  // Bytes of weights that are prefetched.
+constexpr int BAND = 64;  // Outputs in a task: their scales fill a cache line, and their weights stay in L2.
+constexpr int PAGE = 4096, LINE = 64, STREAMS = 4;
 using Floats = float __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 using Words = uint32_t __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 using Bf16 = uint16_t;
@@ -54,6 +54,14 @@ float total(const Floats& v) {
 
 int64_t spans_of(int64_t blocks) { return (blocks + SPAN_BLOCKS - 1) / SPAN_BLOCKS; }
 
+// For each line that is read, fetches one of the next few pages, taking them in turn. A core reads several pages at
+// once faster than one. Packed weights gain nothing from this, since unpacking limits them.
+void prefetch_next_pages(const void* reading) {
+    const uintptr_t offset = uintptr_t(reading) % (STREAMS * PAGE), line = offset / LINE;
+    const uintptr_t next = uintptr_t(reading) - offset + STREAMS * PAGE;
+    __builtin_prefetch((const void*)(next + line % STREAMS * PAGE + line / STREAMS * LINE), 0, 2);
+}
+
 // One output's bf16 weights.
 struct Dense {
     static constexpr int PARTS = BLOCK / 2 / LANES;  // Vectors of weights in a block.
@@ -75,7 +83,7 @@ struct Dense {
         Floats sums[ROWS][PARTS] = {};
         for (int64_t block = 0; block < count; block++) {
             const Words* weights = pairs + block * PARTS;
-            __builtin_prefetch((const char*)weights + AHEAD);
+            prefetch_next_pages(weights);
 #pragma GCC unroll 8
             for (int row = 0; row < ROWS; row++)
                 for (int part = 0; part < PARTS; part++) {
@@ -163,7 +171,7 @@ struct Packed {
     __attribute__((always_inline)) void add(int64_t block, int blocks, const Span* in, Floats (&sums)[ROWS]) const {
         auto factor_of = [&](int at) { return factors[scales[(block + std::min(at, blocks - 1)) * BAND]]; };
         const uint8_t* from = bytes + block * BLOCK_BYTES;
-        __builtin_prefetch(from + AHEAD);
+        __builtin_prefetch(from + PAGE);
 #ifdef AVX512
         const Words nibbles = Words(_mm512_maskz_loadu_epi32((1 << blocks * BLOCK_LANES) - 1, from));
         Floats factor = _mm512_set1_ps(factor_of(0));
