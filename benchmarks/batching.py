@@ -60,6 +60,8 @@ def serve(run: Run, model: Any, requests: int, length: int) -> None:
     ):
         total = wall_seconds(lambda: results.update(model.generate_batch(ids.tolist(), config, cache)), run.device, 1)
     answers = torch.tensor([result.generated_tokens for result in results.values()])
+    if answers.shape != ids.shape:
+        raise ArithmeticError(f"generate_batch gave answers of shape {tuple(answers.shape)}, not {tuple(ids.shape)}")
     _check(model, torch.cat([ids, answers.to(ids)], 1)[:: requests // CHECKED], length)
     scheduler = seconds["prepare_next_batch"] + seconds["update_batch"] - seconds["prepare_batch_update"]
     figures = {"output tok/s": answers.numel() / total, "% in the scheduler": 100 * scheduler / total}
