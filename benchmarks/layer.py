@@ -8,7 +8,7 @@ import torch
 from transformers import GptOssModel
 
 from gptoss_compile import optimize
-from gptoss_compile.accuracy import median_error
+from gptoss_compile.diagnostics.accuracy import median_error
 
 from . import models
 from .harness import OURS, TOLERANCE, Run, require_memory, wall_seconds

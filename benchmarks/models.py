@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import GptOssConfig, GptOssForCausalLM
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRotaryEmbedding
 
-from gptoss_compile import weights
 from gptoss_compile.ops import mxfp4
 from gptoss_compile.ops.packed import Packed
+from gptoss_compile.weights import experts as weights
 
 SHAPES = {
     "20b": {"num_hidden_layers": 24, "num_local_experts": 32},

@@ -9,14 +9,16 @@ import torch
 from torch import nn
 from transformers import GptOssForCausalLM
 
-from . import forward, generation, loading, loss, options, quantizing, saving, weights
-from .compiler import NOT_EXACT
-from .log import NotFusedError
+from . import forward, generation, loss, options
+from .compile.compiler import NOT_EXACT
+from .diagnostics.log import NotFusedError
+from .hf.overrides import override, remove_overrides
 from .ops.packed import pack
 from .ops.target import why_no_kernels
-from .overrides import override, remove_overrides
 from .passes.stock import ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION
 from .state import ATTRIBUTE, Original, State, parts_of, required_state, state_of
+from .weights import experts as weights
+from .weights import loading, rounding, saving
 
 Model = TypeVar("Model", bound=nn.Module)
 FP16 = "gpt-oss's activations can overflow fp16. Load the model in bf16"
@@ -45,7 +47,7 @@ def optimize(
         raise ValueError(f"loss_only needs a model with a language modelling head, not {type(outer).__name__}")
     if loading.is_on_hub_kernels(backbone):
         loading.reread_experts(outer, backbone)
-    quantizer = quantizing.Quantizer()
+    quantizer = rounding.Quantizer()
     packed = {} if experts == "dense" else weights.converted(backbone, quantizer if experts == "mxfp4" else pack)
     if packed is None and experts == "mxfp4":
         raise ValueError('experts="mxfp4" needs expert weights that are in memory, whole, and a multiple of 32 wide')

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, TextStreamer
 
-from . import from_pretrained, loading, optimize, report, restore, verify
-from .accuracy import median_error
-from .log import first_line
+from . import from_pretrained, optimize, report, restore, verify
+from .diagnostics.accuracy import median_error
+from .diagnostics.log import first_line
+from .weights import loading
 
 SMALL_MODEL = str(Path(__file__).parent / "small_model")
 PROMPT = "A class definition is"
@@ -88,7 +89,7 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _serve(options: argparse.Namespace) -> int:
-    from .serving import serve
+    from .serving.server import serve
 
     serve(options.arguments, SMALL_MODEL)
     return 0

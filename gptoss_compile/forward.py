@@ -10,13 +10,15 @@ from torch import Tensor
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
-from . import adapters, compiler, weights
-from .compiler import Backend, Compiled
-from .hooks import first_hooked
-from .log import NotFusedError
+from .compile import compiler
+from .compile.compiler import Backend, Compiled
+from .diagnostics.log import NotFusedError
+from .hf import adapters
+from .hf.hooks import first_hooked
 from .passes import FORWARD_PASSES, LOSS_PASSES
 from .passes.stock import CACHE_ARGUMENT
 from .state import State, state_of
+from .weights import experts as weights
 
 ARGUMENTS = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds")
 CAPTURED = ("output_attentions", "output_hidden_states", "output_router_logits")

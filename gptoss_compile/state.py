@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import GptOssModel, GptOssPreTrainedModel
 
-from .log import Log
+from .diagnostics.log import Log
 from .options import Options
 
 ATTRIBUTE = "_gptoss_compile"

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from .diagnostics.reporting import dry_run
 from .passes.render import layer_lines
-from .reporting import dry_run
 from .state import parts_of, required_state
 
 __all__ = ["snapshot"]

@@ -2,7 +2,7 @@
 
 import torch
 
-from gptoss_compile.accuracy import FLOAT_TOLERANCE, MARGIN
+from gptoss_compile.diagnostics.accuracy import FLOAT_TOLERANCE, MARGIN
 
 
 def error(value, exact):

@@ -13,7 +13,7 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Spares each process half a minut
 
 import interpreter
 
-from gptoss_compile import compiler
+from gptoss_compile.compile import compiler
 from gptoss_compile.ops import target
 
 

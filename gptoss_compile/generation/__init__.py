@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerationConfig, GenerationMode
 
-from ..log import NotFusedError
-from ..overrides import override
+from ..diagnostics.log import NotFusedError
+from ..hf.overrides import override
 from ..state import required_state
 from . import batching, loops, request
 from .decoder import engine_of

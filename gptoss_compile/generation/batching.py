@@ -18,8 +18,8 @@ from torch.fx import GraphModule
 from transformers import ContinuousBatchingConfig
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
-from ..log import NotFusedError
-from ..overrides import override
+from ..diagnostics.log import NotFusedError
+from ..hf.overrides import override
 from ..state import required_state
 from .decoder import engine_of
 from .paging import Layout

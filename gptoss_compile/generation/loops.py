@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..log import Log
+from ..diagnostics.log import Log
 from ..passes.stock import CACHE_ARGUMENT
 from . import sampler
 from .decoder import Decoder, Engine

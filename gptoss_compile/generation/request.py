@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ..hooks import first_hooked
+from ..hf.hooks import first_hooked
 from ..passes.stock import CACHE_ARGUMENT
 from .pools import LAYER_KINDS
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
-from .. import adapters
-from ..compiler import Backend, Compiled, hand_back, mark_dynamic
+from ..compile.compiler import Backend, Compiled, hand_back, mark_dynamic
+from ..diagnostics.log import logger
 from ..forward import as_stock
-from ..log import logger
+from ..hf import adapters
 from ..ops.packed import Packed
 from ..ops.target import has_kernels
 from ..passes import STEP_PASSES

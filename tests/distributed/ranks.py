@@ -14,8 +14,9 @@ from torch.distributed.tensor import DTensor
 from transformers import DistributedConfig
 
 import helpers
-from gptoss_compile import compiler, from_pretrained, optimize, report, restore
-from gptoss_compile.weights import packed_weights
+from gptoss_compile import from_pretrained, optimize, report, restore
+from gptoss_compile.compile import compiler
+from gptoss_compile.weights.experts import packed_weights
 from helpers import OPS, assert_same, counting_ops, small_stock
 
 FOLDER = Path(sys.argv[1])

@@ -10,8 +10,8 @@ from accuracy import assert_accurate
 
 from benchmarks import models
 from gptoss_compile import from_pretrained, optimize, report
-from gptoss_compile.accuracy import median_error
 from gptoss_compile.cli import SMALL_MODEL
+from gptoss_compile.diagnostics.accuracy import median_error
 from gptoss_compile.generation import decoder, prefill
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import DEVICE, assert_same, compiles, counting_ops, padded, pair, small_stock, tokens

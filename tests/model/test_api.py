@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 
-from gptoss_compile import NotFusedError, compiler, optimize, report, restore
+from gptoss_compile import NotFusedError, optimize, report, restore
+from gptoss_compile.compile import compiler
 from gptoss_compile.ops import cpu
 from gptoss_compile.ops.packed import Packed
 from helpers import OPS, assert_same, assert_same_logits, counting_ops, pair, reasons, stock_model, tokens

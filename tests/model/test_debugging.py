@@ -9,8 +9,9 @@ import torch
 from expecttest import assert_expected_inline
 from transformers import GptOssConfig
 
-from gptoss_compile import drawing, optimize, report, verify
+from gptoss_compile import optimize, report, verify
 from gptoss_compile.cli import main
+from gptoss_compile.diagnostics import drawing
 from gptoss_compile.passes.fusion import Outcome
 from gptoss_compile.passes.render import Line
 from helpers import padded, pair, tokens

@@ -7,8 +7,8 @@ import transformers
 from accuracy import assert_accurate
 
 from gptoss_compile import from_pretrained, optimize, report
-from gptoss_compile.accuracy import median_error
 from gptoss_compile.cli import SMALL_MODEL, TEXT
+from gptoss_compile.diagnostics.accuracy import median_error
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from gptoss_compile.state import state_of
 from helpers import (

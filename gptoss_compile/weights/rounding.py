@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .ops import mxfp4
-from .ops.packed import Packed, pack
+from ..ops import mxfp4
+from ..ops.packed import Packed, pack
 
 
 def _round(weight: Tensor) -> tuple[Tensor, Tensor]:

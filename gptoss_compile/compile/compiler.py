@@ -27,14 +27,14 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from . import ops, passes
-from .dumps import Dump
-from .log import Compilation, Log, NotFusedError, first_line, logger, refuse_misses
-from .options import Options
-from .passes.experts import DENSE
-from .passes.fusion import Outcome, Pass
-from .passes.graph import read_sizes_from_tensors
-from .passes.pattern import fresh_copy
+from .. import ops, passes
+from ..diagnostics.dumps import Dump
+from ..diagnostics.log import Compilation, Log, NotFusedError, first_line, logger, refuse_misses
+from ..options import Options
+from ..passes.experts import DENSE
+from ..passes.fusion import Outcome, Pass
+from ..passes.graph import read_sizes_from_tensors
+from ..passes.pattern import fresh_copy
 
 Lowering = Callable[[GraphModule, list[Any], Log], Callable[..., Any]]
 

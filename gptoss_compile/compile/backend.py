@@ -6,9 +6,10 @@ from typing import Any
 import torch._dynamo
 from torch.fx import GraphModule
 
-from . import compiler, options
-from .log import Log, logger
-from .passes import FORWARD_PASSES
+from .. import options
+from ..diagnostics.log import Log, logger
+from ..passes import FORWARD_PASSES
+from . import compiler
 
 
 @torch._dynamo.register_backend(name="gptoss")  # type: ignore[misc, call-arg]

@@ -10,15 +10,16 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from . import adapters, weights
-from .compiler import Backend, Compiled, hand_back
-from .forward import as_stock
+from ..compile.compiler import Backend, Compiled, hand_back
+from ..forward import as_stock
+from ..hf import adapters
+from ..ops.target import implementation
+from ..passes import DISABLED, FORWARD_PASSES, PASSES
+from ..passes.fusion import Outcome
+from ..passes.graph import plain_path
+from ..state import State, parts_of, required_state
+from ..weights import experts as weights
 from .log import Compilation, Log
-from .ops.target import implementation
-from .passes import DISABLED, FORWARD_PASSES, PASSES
-from .passes.fusion import Outcome
-from .passes.graph import plain_path
-from .state import State, parts_of, required_state
 
 UNSEEN = "it ran outside any graph: a graph break or a device_map hook cuts it off"
 COLUMNS = ("pass", "module", "layers", "status", "reason")

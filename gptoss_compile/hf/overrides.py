@@ -18,7 +18,7 @@ def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
 def is_overridden(owner: Any, name: str) -> bool:
     """Whether the method is ours. Something else may have wrapped it since."""
     method = vars(owner).get(name)
-    return isinstance(method, functools.partial) and method.func.__module__.startswith(f"{__package__}.")
+    return isinstance(method, functools.partial) and method.func.__module__.startswith("gptoss_compile.")
 
 
 def remove_overrides(model: Any) -> None:

@@ -11,7 +11,8 @@ try:
 except ImportError as error:
     raise ImportError("serve needs transformers 5.27 or newer: pip install -U 'transformers[serving]'") from error
 
-from . import from_pretrained, loading
+from .. import from_pretrained
+from ..weights import loading
 
 
 def _let_requests_choose_sampling(model: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from .ops.packed import Packed
-from .passes.experts import WEIGHTS
+from ..ops.packed import Packed
+from ..passes.experts import WEIGHTS
 from .sharding import as_whole, is_sliced, own_slice
 
 

@@ -5,8 +5,8 @@ from html import escape
 
 from torch.fx import Node
 
-from .passes.fusion import Outcome
-from .passes.render import Line
+from ..passes.fusion import Outcome
+from ..passes.render import Line
 
 COLOURS = ("#ffd9a8", "#bfe3c0", "#bcd9f7", "#e8cdf0", "#fbf0a0", "#f7c4c4", "#c4ecec", "#dcdcdc")
 ROW, GUTTER = 22, 70  # Pixels.

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .passes.experts import WEIGHTS
+from ..passes.experts import WEIGHTS
 
 PARTS = ("blocks", "scales")
 

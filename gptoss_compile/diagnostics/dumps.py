@@ -7,9 +7,9 @@ from pathlib import Path
 import torch._logging
 from torch.fx import GraphModule
 
+from ..passes.fusion import Outcome
+from ..passes.render import Line, layer_lines
 from .drawing import page
-from .passes.fusion import Outcome
-from .passes.render import Line, layer_lines
 
 DRAWN_LAYER = 1  # The first that has a residual add before both of its norms.
 

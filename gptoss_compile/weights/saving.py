@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .ops.packed import Packed
-from .passes.experts import WEIGHTS
+from ..ops.packed import Packed
+from ..passes.experts import WEIGHTS
 from .sharding import PARTS, as_whole
 
 PUBLISHED_SETTINGS = {

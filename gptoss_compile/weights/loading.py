@@ -12,11 +12,11 @@ from transformers import AutoConfig, GptOssConfig, GptOssForCausalLM
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from . import weights
-from .log import first_line
-from .ops import mxfp4
-from .ops.packed import Packed, empty_like
-from .passes.experts import WEIGHTS
+from ..diagnostics.log import first_line
+from ..ops import mxfp4
+from ..ops.packed import Packed, empty_like
+from ..passes.experts import WEIGHTS
+from . import experts as weights
 from .sharding import PARTS, own_slice, plan_for_parts
 
 METHOD = "gptoss_compile"  # A name of our own: stock's "mxfp4" entry stays as it is.

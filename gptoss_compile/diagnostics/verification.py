@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..compile.compiler import Backend, Compiled
+from ..forward import as_stock
+from ..options import Options
+from ..passes import FORWARD_PASSES
+from ..state import parts_of, required_state
 from .accuracy import allowed_error, median_error
-from .compiler import Backend, Compiled
-from .forward import as_stock
 from .log import Log
-from .options import Options
-from .passes import FORWARD_PASSES
-from .state import parts_of, required_state
 
 OPS = {"attention": "sink_attention", "norm": "add_rms_norm", "experts": "mxfp4_moe"}
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # A module's arguments and its result.

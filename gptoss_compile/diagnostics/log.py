@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from .passes.fusion import Outcome
+from ..passes.fusion import Outcome
 
 # A child of transformers' logger, so that its handler and verbosity apply.
 logger = logging.getLogger("transformers.gptoss_compile")

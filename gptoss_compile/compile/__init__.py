@@ -1,0 +1,1 @@
+"""From a stock module to a rewritten graph."""

@@ -1,0 +1,1 @@
+"""What was fused, and whether it is right."""

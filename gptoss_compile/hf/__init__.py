@@ -1,0 +1,1 @@
+"""What we assume about transformers, peft and accelerate. Their private names are touched here."""

@@ -1,0 +1,1 @@
+"""`gptoss-compile serve`."""

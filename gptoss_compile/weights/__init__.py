@@ -1,0 +1,1 @@
+"""Loading, packing, rounding, placing and saving the weights."""
