@@ -9,13 +9,15 @@ import torch
 from torch import nn
 from transformers import GptOssForCausalLM
 
-from . import forward, generation, loss, options
-from .compile.compiler import NOT_EXACT
+from . import generation, options
+from .compile.graphs import NOT_EXACT
 from .diagnostics.log import NotFusedError
 from .hf.overrides import override, remove_overrides
 from .ops.packed import pack
 from .ops.target import why_no_kernels
 from .passes.stock import ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION
+from .runtime import model as runtime
+from .runtime.cover import uncover
 from .state import ATTRIBUTE, Original, State, parts_of, required_state, state_of
 from .weights import experts as weights
 from .weights import loading, rounding, saving
@@ -32,6 +34,7 @@ def optimize(
     disable: Iterable[str] = (),
     dump_dir: str | os.PathLike[str] | None = None,
     loss_only: bool = False,
+    invariant: bool = False,
 ) -> Model:
     """Make a stock gpt-oss model run on fused ops, and return it. It compiles when it is first called.
 
@@ -40,9 +43,10 @@ def optimize(
     disable    The names of passes to leave out.
     dump_dir   A folder for each graph before and after each pass.
     loss_only  When training with labels, fuse `lm_head` with the loss and return `logits=None`.
+    invariant  A row's logits depend on its own tokens alone, to the bit, whatever the batch and the route.
     """
     outer, backbone = parts_of(model)
-    chosen = options.checked(experts, strict, disable, dump_dir, loss_only)
+    chosen = options.checked(experts, strict, disable, dump_dir, loss_only, invariant)
     if loss_only and not isinstance(outer, GptOssForCausalLM):
         raise ValueError(f"loss_only needs a model with a language modelling head, not {type(outer).__name__}")
     if loading.is_on_hub_kernels(backbone):
@@ -60,17 +64,18 @@ def optimize(
     if experts == "dense":
         weights.unpack(backbone, original.trainable)
     original.trainable |= weights.install(backbone, packed or {})
+    _remove(outer)
     _select(outer, ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION)
     setattr(backbone, ATTRIBUTE, state)
-    remove_overrides(outer)
-    override(backbone, "forward", forward.forward)
+    override(backbone, "forward", runtime.forward)
+    override(backbone, "_apply", runtime.forget)
     override(outer, "save_pretrained", saving.save_pretrained)
     for module in weights.experts_of(backbone):
         override(module, "_apply", weights.move)
     if isinstance(outer, GptOssForCausalLM):
         generation.install(outer)
-    if loss_only:
-        override(outer, "forward", loss.forward)
+        override(outer, "forward", runtime.causal_lm_forward)
+    runtime.cover_model(backbone, state, getattr(outer, "lm_head", None))
 
     for note in (FP16 if backbone.dtype == torch.float16 else "", why_no_kernels(backbone.device), quantizer.summary()):
         if note:
@@ -83,8 +88,8 @@ def restore(model: Model) -> Model:
     outer, backbone = parts_of(model)
     if state := state_of(backbone):
         weights.unpack(backbone, state.original.trainable)
+        _remove(outer)
         _select(outer, state.original.attention, state.original.experts)
-        remove_overrides(outer)
         delattr(backbone, ATTRIBUTE)
     return model
 
@@ -97,10 +102,11 @@ def from_pretrained(
     disable: Iterable[str] = (),
     dump_dir: str | os.PathLike[str] | None = None,
     loss_only: bool = False,
+    invariant: bool = False,
     **transformers_arguments: Any,
 ) -> Any:
     """Load a gpt-oss causal LM, keeping MXFP4 experts packed, and `optimize` it with these options."""
-    chosen = options.checked(experts, strict, disable, dump_dir, loss_only)
+    chosen = options.checked(experts, strict, disable, dump_dir, loss_only, invariant)
     # Our ops take the place of these implementations, so they need not be installed or fetched.
     attention = transformers_arguments.pop("attn_implementation", None)
     transformers_arguments.pop("experts_implementation", None)
@@ -111,6 +117,11 @@ def from_pretrained(
     original = required_state(optimize(model, **vars(chosen)).model).original
     original.attention, original.trainable = attention or original.attention, weights.keys(model.model)
     return (model, info) if wants_info else model
+
+
+def _remove(model: nn.Module) -> None:
+    remove_overrides(model)
+    uncover(model)
 
 
 def _select(model: Any, attention: str | None, experts: str | None) -> None:

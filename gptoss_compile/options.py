@@ -18,10 +18,16 @@ class Options:
     disable: frozenset[str] = frozenset()
     dump_dir: Path | None = None
     loss_only: bool = False
+    invariant: bool = False
 
 
 def checked(
-    experts: str, strict: bool, disable: Iterable[str], dump_dir: str | os.PathLike[str] | None, loss_only: bool
+    experts: str,
+    strict: bool,
+    disable: Iterable[str],
+    dump_dir: str | os.PathLike[str] | None,
+    loss_only: bool,
+    invariant: bool = False,
 ) -> Options:
     if experts not in EXPERTS_CHOICES:
         raise ValueError(f"experts must be one of {', '.join(map(repr, EXPERTS_CHOICES))}, not {experts!r}")
@@ -29,11 +35,11 @@ def checked(
     disable = frozenset([disable] if isinstance(disable, str) else disable)
     if unknown := disable - set(names):
         raise ValueError(f"disable has no pass {sorted(map(str, unknown))[0]!r}. The passes are {', '.join(names)}")
-    for name, flag in (("strict", strict), ("loss_only", loss_only)):
+    for name, flag in (("strict", strict), ("loss_only", loss_only), ("invariant", invariant)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     folder = dump_dir or os.environ.get(DUMP_VARIABLE)
     path = Path(folder).expanduser().absolute() if folder else None
     if path:
         path.mkdir(parents=True, exist_ok=True)
-    return Options(experts, strict, disable, path, loss_only)
+    return Options(experts, strict, disable, path, loss_only, invariant)

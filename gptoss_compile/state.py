@@ -26,10 +26,10 @@ class State:
     options: Options
     original: Original
     log: Log = field(default_factory=Log)
-    compiled: dict[str, Any] = field(default_factory=dict)  # Made on first use.
+    kept: dict[Any, Any] = field(default_factory=dict)  # CUDA graphs and the like, made on first use.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model compiles its own graphs."""
+        """A copy of the model keeps nothing of the original's runs."""
         return State, (self.options, self.original)
 
 

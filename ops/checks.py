@@ -11,3 +11,8 @@ def check_shape(op: str, name: str, tensor: Tensor, shape: Sequence[int], like: 
         raise ValueError(f"{op}: {name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
     if tensor.device != like.device:
         raise ValueError(f"{op}: {name} is on {tensor.device}, but the input is on {like.device}")
+
+
+def check_float(op: str, name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point():
+        raise TypeError(f"{op}: {name} must be of a float dtype, not {tensor.dtype}")

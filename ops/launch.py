@@ -1,10 +1,11 @@
 """Launching Triton kernels so that each overlaps the one before it.
 
 A decode step is some 200 kernels of a few microseconds. With programmatic dependent launch a kernel starts while its
-predecessor still runs, and may prefetch weights meanwhile. The rule for every kernel: call `follow` in every program
-before reading an activation or writing anything.
+predecessor still runs, and may fetch weights meanwhile. The rule for every kernel: call `wait_for_previous` in every
+program before reading an activation or writing anything.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from .compiling import is_rehearsal, rebuilt
 from .target import target_of
+
+UNLOADABLE = (OSError, ValueError, KeyError, RuntimeError, ImportError)  # By which of a cached kernel's files is bad.
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -20,8 +24,16 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     overlap = target_of(args[0].device).overlap
     if overlap:
         options["launch_pdl"] = True
+    run = functools.partial(
+        kernel.run, *args, grid=grid, warmup=is_rehearsal(), OVERLAP=overlap, enable_fp_fusion=True, **options
+    )
     with torch.cuda.device_of(args[0]):
-        kernel[grid](*args, OVERLAP=overlap, enable_fp_fusion=True, **options)
+        try:
+            run()
+        except UNLOADABLE:
+            if not isinstance(kernel, triton.JITFunction):  # The interpreter has no cache.
+                raise
+            rebuilt(kernel, run)
 
 
 def dot_precision(dtype: torch.dtype) -> str:
@@ -31,7 +43,7 @@ def dot_precision(dtype: torch.dtype) -> str:
 
 
 @triton.jit
-def follow(OVERLAP: tl.constexpr, EARLY: tl.constexpr = False) -> None:
+def wait_for_previous(OVERLAP: tl.constexpr, EARLY: tl.constexpr = False) -> None:
     """Wait for the previous kernel's results, and let the next one start: before the wait if `EARLY`."""
     if OVERLAP:
         if EARLY:
@@ -43,7 +55,7 @@ def follow(OVERLAP: tl.constexpr, EARLY: tl.constexpr = False) -> None:
 
 @triton.jit
 def prefetch(start: tl.tensor, count: tl.tensor, OVERLAP: tl.constexpr) -> None:
-    """Ask for `count` elements at `start` to be brought into L2. It reads nothing, so it may come before `follow`."""
+    """Ask for `count` elements at `start` to be brought into L2. It reads nothing, so it need not wait."""
     if OVERLAP:
         first = (start.to(tl.int64) + 15) & -16
         size = (((start + count).to(tl.int64) - first) & -16).to(tl.int32)
@@ -56,3 +68,22 @@ def prefetch(start: tl.tensor, count: tl.tensor, OVERLAP: tl.constexpr) -> None:
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def prefetch_lines(Lines: tl.tensor, wanted: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """As `prefetch`, for the cache line at each pointer."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; mov.u32 $0, 0; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+            "=&r,l,r",
+            [Lines.to(tl.int64), wanted.to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def probe_kernel(Out: tl.tensor) -> None:
+    tl.store(Out, 1)

@@ -1,9 +1,7 @@
 """What a device can run: the one place that asks."""
 
 import functools
-import importlib.util
 import os
-import shutil
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +9,7 @@ import torch
 from . import cpu
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+GENERAL_TILES = "GPTOSS_COMPILE_GENERAL_TILES"  # If set, any NVIDIA card runs what one of compute capability 8.0 does.
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,20 @@ def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target()
     card = torch.cuda.get_device_properties(device)
-    return Target(0 if torch.version.hip else 10 * card.major + card.minor, card.multi_processor_count)
+    capability = 0 if torch.version.hip else 10 * card.major + card.minor
+    return Target(min(capability, 80) if os.environ.get(GENERAL_TILES) else capability, card.multi_processor_count)
+
+
+def _why_triton_fails(device: torch.device) -> str:
+    """It needs a C compiler, Python's headers and a cache that it can write. Trying is the one test of them all."""
+    try:
+        from .launch import probe_kernel
+
+        with torch.cuda.device(device):
+            probe_kernel[(1,)](torch.empty(1, dtype=torch.int32, device=device))
+    except Exception as error:
+        return f"Triton cannot build a kernel ({type(error).__name__}: {str(error).strip()[:200]})"
+    return ""
 
 
 @functools.cache
@@ -51,13 +63,9 @@ def why_no_kernels(device: torch.device) -> str:
         return ""
     if not (torch.version.hip or target_of(device).ptx):
         cause = f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
-    elif importlib.util.find_spec("triton") is None:
-        cause = "Triton is not installed"
-    elif not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        cause = "Triton needs a C compiler and finds none"
     else:
-        return ""
-    return f"{cause}, so the ops run their portable implementations, which are slower"
+        cause = _why_triton_fails(device)
+    return cause and f"{cause}, so the ops run their portable implementations, which are slower"
 
 
 def has_kernels(x: torch.Tensor) -> bool:
@@ -68,7 +76,7 @@ def has_kernels(x: torch.Tensor) -> bool:
 def implementation(device: torch.device, dtype: torch.dtype) -> str:
     """What the ops run on such tensors, in words."""
     if cpu.serves(x := torch.empty(0, dtype=dtype, device=device)):
-        return "C++ for the experts and for bf16 decoding, and otherwise portable PyTorch, on cpu"
+        return "C++ on cpu"
     if not has_kernels(x):
         return f"portable PyTorch on {device.type}"
     tiles = "tiles tuned for it" if target_of(device).hopper and dtype == torch.bfloat16 else "general tiles"

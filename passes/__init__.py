@@ -1,5 +1,7 @@
 """The passes that rewrite Dynamo's graph of the stock model into our ops, in order."""
 
+import copy
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,19 +9,44 @@ from torch.fx import GraphModule
 
 from .. import ops as ops  # Registers them.
 from .attention import Attention
-from .decode import Linear, MergedQkv, RopeStore, Router
 from .experts import Experts
 from .fusion import Outcome, Pass
-from .graph import PATH, normalize, scopes
+from .graph import name_parameters, normalize, scopes
 from .last_layer import LastLayer
 from .loss import Loss
 from .norm import Norm
+from .projections import Linear, MergedQkv
+from .residual import Residual
+from .rope import Rope
+from .router import Router
 
-FORWARD_PASSES: tuple[Pass, ...] = (Attention(), Experts(), Norm())
-STEP_PASSES: tuple[Pass, ...] = (*FORWARD_PASSES, RopeStore(), MergedQkv(), Router(), Linear(), LastLayer())
-LOSS_PASSES: tuple[Pass, ...] = (*FORWARD_PASSES, Loss())
-PASSES: tuple[Pass, ...] = tuple(dict.fromkeys((*STEP_PASSES, *LOSS_PASSES)))
+MAIN_PASSES: tuple[Pass, ...] = (Attention(), Experts(), Norm())  # They put in the public ops.
+LAYER_PASSES: tuple[Pass, ...] = (*MAIN_PASSES, Rope(), MergedQkv(), Router(), Linear(), Residual(), LastLayer())
+LOSS_PASSES: tuple[Pass, ...] = (Loss(),)
+PASSES: tuple[Pass, ...] = (*LAYER_PASSES, *LOSS_PASSES)
 DISABLED = "the pass is disabled"
+
+
+def _at_every_site(rewriter: Pass, module: GraphModule, status: Any, reason: str) -> list[Outcome]:
+    sites = [site for scope in scopes(module) for site, _ in rewriter.sites(scope)]
+    return [Outcome(rewriter.name, site, status, reason) for site in sites]
+
+
+def _run(rewriter: Pass, module: GraphModule) -> list[Outcome]:
+    """A pass that raises is undone, since the graph ran without it."""
+    regions = scopes(module)
+    before = [copy.deepcopy(scope.graph) for scope in regions]
+    try:
+        outcomes = [outcome for scope in regions for outcome in rewriter.run(scope)]
+        for scope in regions:
+            scope.graph.lint()
+        return outcomes
+    except Exception as error:
+        for scope, graph in zip(regions, before, strict=True):
+            scope.module.graph = graph
+        reason = f"it raised {type(error).__name__}: {error}".partition("\n")[0]
+        warnings.warn(f"gptoss_compile: the {rewriter.name} pass is off, because {reason}", stacklevel=1)
+        return [Outcome(rewriter.name, "", "declined", reason)]
 
 
 def rewrite(
@@ -32,20 +59,14 @@ def rewrite(
 ) -> list[Outcome]:
     """Rewrite `module` in place. `paths` names parameters by `id`, and `observe` sees the graph at each stage."""
     outcomes: list[Outcome] = []
-    regions = scopes(module, inputs, paths or {})
-    for scope in regions:
+    name_parameters(module, inputs, paths or {})
+    for scope in scopes(module):
         normalize(scope.graph)
-        for node, path in scope.parameters.items():
-            node.meta[PATH] = path
     observe("stock", module)
     for rewriter in passes:
-        for scope in regions:
-            if rewriter.name in disable:
-                outcomes += [Outcome(rewriter.name, site, "skipped", DISABLED) for site, _ in rewriter.sites(scope)]
-            else:
-                outcomes += rewriter.run(scope)
+        off = rewriter.name in disable
+        outcomes += _at_every_site(rewriter, module, "skipped", DISABLED) if off else _run(rewriter, module)
         observe(rewriter.name, module)
-    for scope in regions:
-        scope.graph.lint()
+    for scope in scopes(module):
         scope.module.recompile()
     return outcomes

@@ -14,6 +14,9 @@ from .graph import Scope, name_of, shape_of, value_of
 from .matcher import Match, Miss
 from .pattern import Draw, Pattern
 
+DROPOUT = "attention dropout is on"
+WEIGHTS_WANTED = "the attention weights are visible, through output_attentions, a hook, a wrapper or a graph break"
+
 
 def example(draw: Draw, group: int, masked: bool) -> dict[str, Any]:
     batch, kv_heads, queries, keys, head = 4, 5, 7, 9, 16
@@ -79,12 +82,8 @@ class Attention(PatternPass):
 
     def explain(self, miss: Miss, module: str) -> Miss:
         if miss.found is not None and name_of(miss.found) == "dropout":
-            return Miss("attention dropout is on")
-        return (
-            Miss("the attention weights leave the graph, for output_attentions or at a graph break")
-            if str(miss).endswith("is returned")
-            else miss
-        )
+            return Miss(DROPOUT)
+        return Miss(WEIGHTS_WANTED) if str(miss).endswith("is returned") else miss
 
     def run(self, scope: Scope) -> list[Outcome]:
         outcomes = super().run(scope)

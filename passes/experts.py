@@ -1,5 +1,6 @@
 """The stock experts, where their weights are packed, become `mxfp4_moe`."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +9,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops import mxfp4
-from ..ops.mxfp4_moe.reference import swiglu
 from ..ops.packed import Packed
 from . import stock
 from .fusion import Outcome, PatternPass
@@ -83,33 +83,34 @@ def fused(
     return torch.ops.gptoss.mxfp4_moe(x, indices, weights, *gate_up, *down, float(alpha), float(limit))
 
 
-def _adapted_layer(x: Tensor, indices: Tensor, weight: Packed, bias: Tensor, terms: list[Term]) -> Tensor:
-    """Every expert's factors take every row, and a mask picks: that is a small dense product, and needs no sorting."""
-    mine = (indices == indices.new_ones(bias.size(0)).cumsum(0) - 1).to(x.dtype)
-    result = torch.ops.gptoss._mxfp4_linear(x, indices, weight.blocks, weight.scales, False).float() + mine @ bias
-    for left, right, scaling in terms:
-        narrow = (x @ left.transpose(0, 1).flatten(1)).unflatten(1, (bias.size(0), -1)) * mine[:, :, None]
-        result = result + (narrow.flatten(1) @ right.flatten(0, 1)).float() * scaling
-    return result
+def _factors(terms: list[Term]) -> tuple[Any, Any, Any]:
+    """Several adapters are one of a larger rank."""
+    if len(terms) < 2:
+        return terms[0] if terms else (None, None, 0.0)
+    return torch.cat([left * scaling for left, _, scaling in terms], 2), torch.cat([term[1] for term in terms], 1), 1.0
 
 
 def adapted(
     x: Tensor, indices: Tensor, weights: Tensor, alpha: float, limit: float, terms: dict[str, list[Term]], **named: Any
 ) -> Tensor:
     """`fused`, with low-rank terms added to the packed weights."""
-    gate_up, down = ((named[name], named[f"{name}_bias"], terms[name]) for name in WEIGHTS)
-    routes, rows = indices.reshape(-1, 1), x[:, None].expand(-1, indices.size(1), -1).flatten(0, 1)
-    hidden = swiglu(_adapted_layer(rows, routes, *gate_up), alpha, limit).to(x.dtype)
-    results = _adapted_layer(hidden, routes, *down).unflatten(0, (-1, indices.size(1)))
-    return (results * weights[:, :, None]).sum(1).to(x.dtype)
+    packed = [part for name in WEIGHTS for part in (named[name].blocks, named[name].scales, named[f"{name}_bias"])]
+    first, second = (_factors(terms[name]) for name in WEIGHTS)
+    low_rank = [*first[:2], *second[:2]], [first[2], second[2]]
+    return torch.ops.gptoss._experts(x, indices, weights, *packed, float(alpha), float(limit), None, *low_rank, False)
 
 
-def _low_rank_terms(weight: Node) -> tuple[Node, list[Any]]:
-    """A weight as what it is built on, and the products that are added to that."""
-    if weight.target is not torch.baddbmm or len(weight.args) != 3 or weight.kwargs.keys() - {"alpha"}:
+def _low_rank_terms(weight: Any) -> tuple[Node, list[Any]]:
+    """A weight as what it is built on, and the products that are added to that. The op reads factors of any dtype."""
+    scaled = weight.args[1] if weight.target is operator.add else None
+    if not isinstance(scaled, Node) or scaled.target is not operator.mul:
         return weight, []
-    base, terms = _low_rank_terms(weight.args[0])  # type: ignore[arg-type]
-    return base, [*terms, (*weight.args[1:], weight.kwargs.get("alpha", 1))]
+    product: Any = scaled.args[0]
+    if product.target is not torch.bmm:
+        return weight, []
+    base, terms = _low_rank_terms(weight.args[0])
+    factors = (factor.args[0] if factor.target == "to" else factor for factor in product.args)
+    return base, [*terms, (*factors, scaled.args[1])]
 
 
 class Experts(PatternPass):
@@ -135,8 +136,8 @@ class Experts(PatternPass):
     def run(self, scope: Scope) -> list[Outcome]:
         if any(isinstance(value_of(node), Packed) for node in scope.graph.find_nodes(op="placeholder")):
             outcomes = super().run(scope)
-            for node in reversed(scope.graph.find_nodes(op="call_function", target=torch.baddbmm)):
-                if not node.users:
+            for node in reversed(scope.graph.nodes):
+                if not node.users and node.target in (operator.add, operator.mul, torch.bmm, "to"):
                     scope.graph.erase_node(node)
             return outcomes
         return [Outcome(self.name, module, "skipped", DENSE) for module, _ in self.sites(scope)]

@@ -3,7 +3,7 @@
 import inspect
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,16 +110,20 @@ def normalize(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def read_sizes_from_tensors(module: GraphModule) -> None:
-    """Have the graph ask its tensors for the sizes that it would get as arguments, so that only tensors matter."""
-    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
-    tensors = [node for node in inputs if isinstance(value_of(node), torch.Tensor)]
-    axes = {str(size): (node, axis) for node in tensors for axis, size in enumerate(value_of(node).shape)}
-    for node in inputs:
-        if _symbol(node) is not None and node.users:
-            with graph.inserting_after(inputs[-1]):
-                node.replace_all_uses_with(graph.call_method("size", axes[str(value_of(node))]))
-    module.recompile()
+def erase(nodes: Collection[Node]) -> None:
+    """Nodes that only each other read."""
+    for node in reversed(next(iter(nodes)).graph.nodes):
+        if node in nodes:
+            node.graph.erase_node(node)
+
+
+def has_one_dtype(*nodes: Any) -> bool:
+    return len({value_of(node).dtype for node in nodes if node is not None}) == 1
+
+
+def local_source(node: Any) -> Node:
+    """The inverse of `local_part`."""
+    return node.args[0] if "to_local" in name_of(node) else node
 
 
 def local_part(node: Node) -> Node:
@@ -167,8 +171,9 @@ class Scope:
         yield self
         for call in self.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
             body = Scope(getattr(self.module, call.args[0].target), {}, self, call)
-            passed = zip(body.graph.find_nodes(op="placeholder"), call.args[1:], strict=True)
-            body.parameters = {inner: self.parameters[outer] for inner, outer in passed if outer in self.parameters}
+            for inner, outer in zip(body.graph.find_nodes(op="placeholder"), call.args[1:], strict=True):
+                if outer in self.parameters:
+                    body.parameters[inner] = inner.meta[PATH] = self.parameters[outer]
             yield from body.walk()
 
 
@@ -177,12 +182,15 @@ def plain_path(path: str) -> str:
     return re.sub(r"^(.*\.)?(?=layers\.\d)|^(.*\.)?model\.", "", WRAPPER_MODULES.sub("", path))
 
 
-def scopes(module: GraphModule, inputs: list[Any], paths: Mapping[int, str]) -> list[Scope]:
+def name_parameters(module: GraphModule, inputs: list[Any], paths: Mapping[int, str]) -> None:
     """`paths` names parameters by `id`. Others are named by how Dynamo reached them."""
-    parameters = {}
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         if id(given) in paths:
-            parameters[node] = plain_path(paths[id(given)])
+            node.meta[PATH] = plain_path(paths[id(given)])
         elif "_parameters_" in node.name and isinstance(given, torch.Tensor):
-            parameters[node] = plain_path(".".join(re.split("_modules_|_parameters_", node.name.rstrip("_"))[1:]))
+            node.meta[PATH] = plain_path(".".join(re.split("_modules_|_parameters_", node.name.rstrip("_"))[1:]))
+
+
+def scopes(module: GraphModule) -> list[Scope]:
+    parameters = {node: node.meta[PATH] for node in module.graph.find_nodes(op="placeholder") if PATH in node.meta}
     return list(Scope(module, parameters).walk())

@@ -49,8 +49,6 @@ def _is_built_by_stock(mask: Node) -> bool:
 def _describe(scope: Scope, mask: Node) -> dict[str, Node]:
     if mask.op == "placeholder" and scope.outer is not None:
         return {name: scope.receive(node) for name, node in describe(scope.outer, scope.argument(mask)).items()}
-    if mask.target is torch.ops.gptoss._range_mask:
-        return dict(zip(("key_start", "key_end"), mask.all_input_nodes, strict=False))
     if _is_built_by_stock(mask):
         _hide_lookups(mask, set())
         nodes = emit(mask, reduce_mask, visible=mask.args[0])

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from .graph import PATH, is_size, name_of, value_of
 
 REARRANGING = {"view", "reshape", "transpose", "contiguous", "unsqueeze", "flatten", "unflatten", "expand", "getitem"}
-LOOKUPS = {"getattr", "get_device_capability"}
+LOOKUPS = {"getattr", "_cache_update", "get_device_capability"}
 LAYER_CLASS = "GptOssDecoderLayer"
 
 
@@ -25,25 +25,20 @@ class Line:
     reads: list[int]  # The lines whose results it takes.
 
 
-def _layer_key(node: Node) -> Any:
-    stack = node.meta.get("nn_module_stack", {})
-    return next((path for path, kind in stack.values() if LAYER_CLASS in str(kind)), None)
-
-
-def _layers(module: GraphModule) -> list[list[Node]]:
+def _first_layer(module: GraphModule) -> list[Node]:
+    """In a graph of many, as the backend gets. Any other graph is shown whole."""
     layers: dict[Any, list[Node]] = {}
     for node in module.graph.nodes:
+        paths = (path for path, kind in node.meta.get("nn_module_stack", {}).values() if LAYER_CLASS in str(kind))
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
             layers[node] = list(getattr(module, node.args[0].target).graph.nodes)
-        elif (key := _layer_key(node)) is not None:
-            layers.setdefault(key, []).append(node)
-    return list(layers.values())
+        elif (path := next(paths, None)) is not None:
+            layers.setdefault(path, []).append(node)
+    return next(iter(layers.values())) if len(layers) > 1 else list(module.graph.nodes)
 
 
-def layer_lines(module: GraphModule, layer: int = 0) -> list[Line]:
-    """The calls of the `layer`-th decoder layer in the graph, or of the whole graph if it has none."""
-    layers = _layers(module)
-    nodes = layers[min(layer, len(layers) - 1)] if layers else list(module.graph.nodes)
+def layer_lines(module: GraphModule) -> list[Line]:
+    nodes = _first_layer(module)
     lines: list[Line] = []
     numbers: dict[Node, int] = {}
     outside: dict[Node, str] = {}
@@ -60,6 +55,8 @@ def layer_lines(module: GraphModule, layer: int = 0) -> list[Line]:
             return f"v{numbers[value]}"
         if is_size(value) or isinstance(value_of(value), torch.SymInt):
             return "_"
+        if value.target is operator.getitem and name_of(value.args[0]) == "_cache_update":  # type: ignore[arg-type]
+            return show(value.args[0].args[value.args[1]], reads)  # type: ignore[union-attr, index]
         if value.target is getattr:
             return f"{show(value.args[0], reads)}.{value.args[1]}"
         if value.op != "placeholder" and name_of(value) in REARRANGING and value in nodes:

@@ -1,23 +1,56 @@
-"""`torch.compile(model, backend="gptoss")`, for those who compile a stock model themselves."""
+"""`torch.compile(model, backend="gptoss")`, for those who compile a stock model themselves.
 
+It is the one route that traces a whole model, and the one that ends in Inductor, whose private names are used here.
+"""
+
+import functools
+import hashlib
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
 import torch._dynamo
 from torch.fx import GraphModule
 
-from .. import options
-from ..diagnostics.log import Log, logger
-from ..passes import FORWARD_PASSES
-from . import compiler
+from .. import ops, options, passes
+from ..diagnostics.dumps import Dump
+from ..diagnostics.log import first_line, logger
+
+INDUCTOR_DEVICES = ("cpu", "cuda", "xpu")
+
+
+@functools.cache
+def _source_digest() -> str:
+    """torch's compile caches see an op's name, but not its fake or its backward."""
+    sources = sorted(Path(ops.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+def inductor(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Inductor's cache does not see autograd's settings, such as `donated_buffer`, although they change its code."""
+    if any(x.device.type not in INDUCTOR_DEVICES for x in inputs if isinstance(x, torch.Tensor)):
+        return module.forward
+    settings = torch._functorch.config.save_config_portable()  # type: ignore[attr-defined]
+    tag = torch.compiler.config.cache_key_tag + _source_digest() + repr(sorted(settings.items()))
+    try:
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            return torch._dynamo.lookup_backend("inductor")(module, inputs)
+    except torch._dynamo.exc.RestartAnalysis:
+        raise
+    except Exception as error:
+        message = f"Inductor failed, so the rewritten graph runs without it, more slowly: {first_line(error)}"
+        warnings.warn(f"gptoss_compile: {message}", stacklevel=1)
+        return module.forward
 
 
 @torch._dynamo.register_backend(name="gptoss")  # type: ignore[misc, call-arg]
 def gptoss(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """The caller has no report to ask, so each reason for a miss is logged."""
-    log, chosen = Log(), options.checked("dense", False, (), None, False)
-    compiled = compiler.Backend("graph", None, chosen, log, FORWARD_PASSES, compiler.inductor)(module, inputs)
-    misses = {(o.pass_name, o.reason) for o in log.compilations[0].outcomes if o.status == "declined"}
-    for name, reason in sorted(misses):
+    dump = Dump("graph", options.checked("dense", False, (), None, False).dump_dir)
+    outcomes = passes.rewrite(module, inputs, passes.MAIN_PASSES, observe=dump.observe)
+    dump.finish(outcomes)
+    for name, reason in sorted({(o.pass_name, o.reason) for o in outcomes if o.status == "declined"}):
         logger.warning(f"gptoss_compile: the {name} pass declined: {reason}")
-    return compiled
+    return inductor(module, inputs)

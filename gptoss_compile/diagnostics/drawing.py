@@ -8,7 +8,7 @@ from torch.fx import Node
 from ..passes.fusion import Outcome
 from ..passes.render import Line
 
-COLOURS = ("#ffd9a8", "#bfe3c0", "#bcd9f7", "#e8cdf0", "#fbf0a0", "#f7c4c4", "#c4ecec", "#dcdcdc")
+COLOURS = ("#ffd9a8", "#bfe3c0", "#bcd9f7", "#e8cdf0", "#fbf0a0", "#f7c4c4", "#c4ecec", "#dcdcdc", "#d9f0a8")
 ROW, GUTTER = 22, 70  # Pixels.
 STYLE = f"""
 body {{ font: 15px system-ui, sans-serif; margin: 24px; color: #1b1b1b; background: #fff }}
@@ -44,7 +44,7 @@ def page(kind: str, stages: dict[str, list[Line]], outcomes: list[Outcome]) -> s
         told = "; ".join(f"{n} {status}{why and f' ({why})'}" for (status, why), n in counts.items()) or "no sites"
         legend.append(f'<p><span style="background:{colour}">{escape(name)}</span> {escape(told)}</p>')
         after = lines
-    title = f"A decoder layer in the {escape(kind)}"
+    title = f"The graph of the {escape(kind)}"
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{STYLE}</style>'
         f"<h1>{title}</h1>{''.join(legend)}"

@@ -11,8 +11,6 @@ from ..passes.fusion import Outcome
 from ..passes.render import Line, layer_lines
 from .drawing import page
 
-DRAWN_LAYER = 1  # The first that has a residual add before both of its norms.
-
 
 def _code(module: GraphModule) -> str:
     return module.print_readable(print_output=False)
@@ -48,8 +46,8 @@ class Dump:
         if self.latest:
             changes = difflib.unified_diff(self.latest[1].splitlines(True), code.splitlines(True), self.latest[0], name)
             (self.folder / f"{name}.diff").write_text("".join(changes))
-        self.latest, self.layers[stage] = (name, code), layer_lines(module, DRAWN_LAYER)
+        self.latest, self.layers[stage] = (name, code), layer_lines(module)
 
     def finish(self, outcomes: list[Outcome]) -> None:
-        if self.folder is not None:
+        if self.folder is not None and self.layers:
             (self.folder / "layer.html").write_text(page(self.kind, self.layers, outcomes), encoding="utf-8")

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..passes.fusion import Outcome
 
@@ -16,24 +17,34 @@ class NotFusedError(RuntimeError):
     """Under `strict=True`, something would have run as stock."""
 
 
-@dataclass(eq=False)
-class Compilation:
-    """One graph."""
-
-    kind: str
+@dataclass(frozen=True)
+class Compile:
+    graph: str
     cause: str
-    outcomes: list[Outcome]
-    seconds: float = 0.0
+    seconds: float
 
 
 @dataclass
 class Log:
-    compilations: list[Compilation] = field(default_factory=list)
-    ran: dict[Compilation, None] = field(default_factory=dict)  # In the latest call, in order.
+    compiles: dict[int, Compile] = field(default_factory=dict)  # By the graph's number.
+    described: dict[str, dict[str, Any]] = field(default_factory=dict)  # What the latest graph of each kind is for.
+    ran: dict[str, list[Outcome] | str] = field(default_factory=dict)  # By module: its graph's outcomes, or why none.
     loop: str = ""  # Which loop the latest `generate` took, and why.
     notes: list[str] = field(default_factory=list)
     calls: int = 0
     depth: int = 0
+
+    def add(self, graph: Any, kind: str, path: str, description: dict[str, Any]) -> None:
+        """A graph's cause is the first thing in which its module differs from that of the graph before it."""
+        if graph.number not in self.compiles:
+            before, self.described[kind] = self.described.get(kind), description
+            changed = [
+                name for name in description | (before or {}) if description.get(name) != (before or {}).get(name)
+            ]
+            cause = (
+                f"{path}.{changed[0]} is {description.get(changed[0], 'gone')}" if before and changed else "first call"
+            )
+            self.compiles[graph.number] = Compile(kind, cause, graph.seconds)
 
     @contextmanager
     def call(self) -> Iterator[None]:

@@ -6,31 +6,22 @@ import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
-from torch.fx import GraphModule
 
-from ..compile.compiler import Backend, Compiled, hand_back
-from ..forward import as_stock
-from ..hf import adapters
+from ..compile import kinds
+from ..compile.graphs import Input
+from ..compile.units import Unit
 from ..ops.target import implementation
-from ..passes import DISABLED, FORWARD_PASSES, PASSES
+from ..passes import DISABLED, MAIN_PASSES, PASSES
 from ..passes.fusion import Outcome
 from ..passes.graph import plain_path
 from ..state import State, parts_of, required_state
 from ..weights import experts as weights
-from .log import Compilation, Log
+from .log import Compile, Log
 
-UNSEEN = "it ran outside any graph: a graph break or a device_map hook cuts it off"
+UNSEEN = "it did not run in any graph"
 COLUMNS = ("pass", "module", "layers", "status", "reason")
 MIB = 1 << 20
-
-
-@dataclass(frozen=True)
-class Compile:
-    graph: str
-    cause: str
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -87,36 +78,34 @@ def _spans(numbers: list[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
-def _call(backbone: nn.Module, inputs: dict[str, Any]) -> Any:
-    return backbone(**inputs)
+def layer_inputs(backbone: Any) -> tuple[Input, Input, Input]:
+    hidden = Input(backbone.dtype, 3, backbone.config.hidden_size, backbone.device)
+    angles = hidden._replace(width=backbone.config.head_dim // 2)
+    return hidden, angles, angles
 
 
-def dry_run(backbone: Any, state: State, inputs: dict[str, Any]) -> tuple[list[Compilation], GraphModule]:
-    """Rewrite the graph of a forward, and stop before it computes anything."""
-    adapters.make_traceable(backbone)
-    log, options = Log(), replace(state.options, strict=False)
-    backend = Backend("forward", backbone, options, log, FORWARD_PASSES, hand_back)
-    if not inputs:
-        tokens = torch.zeros(2, 3, dtype=torch.int64, device=backbone.device)
-        inputs = {"inputs_embeds": backbone.embed_tokens(tokens).detach(), "use_cache": False}
-    with torch.no_grad(), as_stock():
-        graph, _ = Compiled(_call, backend, whole=False, dynamic=False).bind(backbone, inputs)
-    return log.compilations, graph
+def _dry_run(backbone: Any, state: State) -> Log:
+    """Rewrite the graphs of a forward. Nothing is computed."""
+    trial, inputs = State(replace(state.options, strict=False), state.original), layer_inputs(backbone)
+    units = {f"layers.{number}": (kinds.LAYER, layer, inputs) for number, layer in enumerate(backbone.layers)}
+    for path, arguments in (units | {"norm": (kinds.NORM, backbone.norm, inputs[:1])}).items():
+        bound = Unit(trial, path).bind(*arguments)
+        trial.log.ran[path] = bound if isinstance(bound, str) else bound.outcomes
+    return trial.log
 
 
-def _sites(backbone: nn.Module, state: State, graphs: list[Compilation]) -> list[Outcome]:
-    """One outcome for each pass and module. A miss in any of the graphs counts."""
+def _sites(backbone: nn.Module, state: State, ran: dict[str, list[Outcome] | str]) -> list[Outcome]:
+    """One outcome for each pass and module. One in no graph has the reason of the innermost unit around it."""
     sites: dict[tuple[str, str], Outcome] = {}
-    for rewriter in FORWARD_PASSES:
+    for rewriter in MAIN_PASSES:
         for path, _ in backbone.named_parameters():
             if re.search(rewriter.parameter, path):
                 module, off = plain_path(path).rpartition(".")[0], rewriter.name in state.options.disable
-                unseen = Outcome(rewriter.name, module, "skipped" if off else "declined", DISABLED if off else UNSEEN)
-                sites[rewriter.name, module] = unseen
-    for outcome in (outcome for graph in graphs for outcome in graph.outcomes):
-        known = sites.get((outcome.pass_name, outcome.module))
-        if known is None or known.reason == UNSEEN or outcome.status == "declined":
-            sites[outcome.pass_name, outcome.module] = outcome
+                around = (ran.get(module.rsplit(".", cuts)[0]) for cuts in range(module.count(".") + 1))
+                reason = DISABLED if off else next((found for found in around if isinstance(found, str)), UNSEEN)
+                sites[rewriter.name, module] = Outcome(rewriter.name, module, "skipped" if off else "declined", reason)
+    for outcomes in ran.values():
+        sites |= {(o.pass_name, o.module): o for o in outcomes if isinstance(o, Outcome)}
     order = [rewriter.name for rewriter in PASSES]
     return sorted(sites.values(), key=lambda site: order.index(site.pass_name))
 
@@ -126,11 +115,13 @@ def report(model: nn.Module) -> Report:
     _, backbone = parts_of(model)
     state = required_state(backbone)
     log = state.log
+    ran = dict(log.ran if log.calls else _dry_run(backbone, state).ran)
+    in_python = [f"{path} runs as Python, because {why}" for path, why in ran.items() if isinstance(why, str)]
     return Report(
-        sites=_sites(backbone, state, list(log.ran) if log.calls else dry_run(backbone, state, {})[0]),
+        sites=_sites(backbone, state, ran),
         kernels=implementation(backbone.device, backbone.dtype),
         bytes_saved=sum(w.nbytes - w.blocks.nbytes - w.scales.nbytes for w in weights.packed_weights(backbone)),
-        compiles=[Compile(graph.kind, graph.cause, graph.seconds) for graph in log.compilations],
+        compiles=list(log.compiles.values()),
         loop=log.loop,
-        notes=list(log.notes),
+        notes=[*log.notes, *in_python],
     )

@@ -2,21 +2,19 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..compile.compiler import Backend, Compiled
-from ..forward import as_stock
-from ..options import Options
-from ..passes import FORWARD_PASSES
-from ..state import parts_of, required_state
+from ..passes.fusion import Outcome
+from ..runtime.cover import as_stock
+from ..runtime.parts import cover_parts
+from ..state import State, parts_of, required_state
 from .accuracy import allowed_error, median_error
-from .log import Log
 
 OPS = {"attention": "sink_attention", "norm": "add_rms_norm", "experts": "mxfp4_moe"}
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # A module's arguments and its result.
@@ -66,15 +64,12 @@ def _widened(value: Any) -> Any:
 def _in_fp32(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Only this module's weights are widened, and only for the call."""
     weights = {name: weight.detach().float() for name, weight in module.named_parameters()}
-    return torch.func.functional_call(module, weights, _widened(args), _widened(kwargs))
+    with as_stock():
+        return torch.func.functional_call(module, weights, _widened(args), _widened(kwargs))
 
 
 def _first(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
-
-
-def _call(module: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], add: bool) -> Tensor:
-    return _first(module(args[1] + args[0]) if add else module(*args, **kwargs))
 
 
 def _stock_calls(backbone: Any, inputs: dict[str, Any]) -> dict[nn.Module, Call]:
@@ -89,26 +84,23 @@ def _stock_calls(backbone: Any, inputs: dict[str, Any]) -> dict[nn.Module, Call]
     return calls
 
 
-def _op_checks(backbone: Any, calls: dict[nn.Module, Call], real: Tensor, options: Options) -> Iterator[Check]:
-    log = Log()
-    backend = Backend("check", backbone, Options(disable=options.disable), log, FORWARD_PASSES, lambda g, *_: g.forward)
-    fused = Compiled(_call, backend, whole=False, dynamic=False)
+def _op_checks(backbone: Any, calls: dict[nn.Module, Call], real: Tensor, state: State) -> Iterator[Check]:
     for number, layer in enumerate(backbone.layers):
+        cover_parts(layer, state, f"layers.{number}")
         summands = _first(calls[layer.self_attn][2]), calls[layer][0][0]
-        for name, path, args, kwargs in (
+        for name, part, args, kwargs in (
             ("attention", "self_attn", *calls[layer.self_attn][:2]),
-            ("norm", "post_attention_layernorm", summands, {}),
+            ("norm", "post_attention_layernorm", (summands[1] + summands[0],), {}),
             ("experts", "mlp.experts", *calls[layer.mlp.experts][:2]),
         ):
-            module = layer.get_submodule(path)
-            with log.call():
-                ours = fused(module, args, kwargs, name == "norm")
-            if any(outcome.status == "fused" for graph in log.ran for outcome in graph.outcomes):
-                exact = _call(
-                    lambda *a, module=module, **k: _in_fp32(module, *a, **k), _widened(args), kwargs, name == "norm"
-                )
-                results = ours, _call(module, args, kwargs, name == "norm"), exact
-                yield _check(f"layers.{number}.{path}", name, *(x.flatten(0, -2)[real] for x in results))
+            module, path = layer.get_submodule(part), f"layers.{number}.{part}"
+            ours, outcomes = _first(module(*args, **kwargs)), state.log.ran.get(path, "")
+            if Outcome(name, path, "fused") in list(outcomes):
+                if name == "norm":  # A layer's graph has the add in the op.
+                    ours = torch.ops.gptoss.add_rms_norm(*summands, module.weight, module.variance_epsilon)[0]
+                with as_stock():
+                    results = ours, _first(module(*args, **kwargs)), _first(_in_fp32(module, *args, **kwargs))
+                yield _check(path, name, *(x.flatten(0, -2)[real] for x in results))
 
 
 def _check(module: str, pass_name: str, ours: Tensor, stock: Tensor, exact: Tensor) -> Check:
@@ -122,7 +114,7 @@ def verify(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Verification
     Each op gets the inputs that it has in a stock run, so the first check that fails names the cause.
     """
     _, backbone = parts_of(model)
-    options = required_state(backbone).options
+    state = required_state(backbone)
     given = {"input_ids": inputs} if isinstance(inputs, Tensor) else dict(inputs)
     arguments = {
         name: given[name].to(backbone.device)
@@ -137,7 +129,8 @@ def verify(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Verification
     try:
         with torch.no_grad():
             calls = _stock_calls(backbone.eval(), arguments)
-            checks = list(_op_checks(backbone, calls, real, options))
+            trial = State(replace(state.options, invariant=False), state.original)  # The ops get stock's masks.
+            checks = list(_op_checks(backbone, calls, real, trial))
             exact = calls[backbone.layers[0]][0][0]
             for layer in backbone.layers:
                 exact = _in_fp32(layer, exact, **calls[layer][1])

@@ -1,24 +1,20 @@
 """`generate` for an optimized model: stock's preparation, and then our loop where it gives stock's results."""
 
-import collections
 import contextlib
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.generation import GenerationConfig, GenerationMode
 
-from ..diagnostics.log import NotFusedError
 from ..hf.overrides import override
 from ..state import required_state
-from . import batching, loops, request
-from .decoder import engine_of
-
-# One call at a time on a device: capturing a CUDA graph takes over the device's random generator.
-_locks: dict[torch.device, threading.RLock] = collections.defaultdict(threading.RLock)
+from . import batching, loop, request
+from .answer import Answer, has_user_code
+from .decoder import Decoder
+from .engine import Engine, NeedsStockLoop, require
+from .sampler import Sampler
 
 
 def install(model: Any) -> None:
@@ -46,14 +42,14 @@ def _keep_experts_implementation(*_: Any) -> contextlib.nullcontext[None]:
 
 
 def _leave_masks_to_the_graph(*_: Any, attention_mask: Tensor | None, **__: Any) -> Tensor | None:
-    """With a static cache, stock builds the whole mask beforehand, where the attention pass cannot reduce it."""
+    """With a static cache, stock would build the whole mask, in memory that grows with the square of the length."""
     return attention_mask
 
 
 def _generate(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     log = required_state(model.model).log
-    given = inspect.signature(stock).bind(*args, **kwargs).arguments
-    with _locks[model.device], log.call():
+    given = inspect.signature(type(model).generate).bind(model, *args, **kwargs).arguments
+    with log.call():
         if given.get("custom_generate") is not None:
             log.loop = "the custom_generate that was passed"
             return stock(*args, **kwargs)
@@ -80,16 +76,19 @@ def _sample(
     """Takes the place of stock's `_sample`."""
     state = required_state(model.model)
     settings = logits_processor, stopping_criteria, generation_config
+    calls_back = has_user_code([*logits_processor, *stopping_criteria])
     try:
-        wanted = request.read(model, input_ids, generation_config, synced_gpus, model_kwargs)
-        engine = engine_of(model, state)
-        step = engine.tracer.bind(model)
-    except request.NeedsStockLoop as reason:
-        state.log.loop = f"stock's loop, because {reason}"
-    except NotFusedError as reason:
-        if state.options.strict:
-            raise
+        engine, wanted = (
+            Engine(model, state),
+            request.read(model, input_ids, generation_config, synced_gpus, model_kwargs),
+        )
+        require(not (calls_back and request.is_callers(wanted.cache)), "a processor or criterion may read the cache")
+        answer = Answer(wanted, stopping_criteria, generation_config, streamer)
+        decoder = Decoder(engine, wanted, answer.room)
+    except NeedsStockLoop as reason:
         state.log.loop = f"stock's loop, because {reason}"
     else:
-        return loops.run(engine, step, wanted, *settings, streamer, state.log)
+        state.log.loop = "the fast loop, " + ("replaying a CUDA graph" if engine.capturable else "without a CUDA graph")
+        loop.run(decoder, Sampler(logits_processor, generation_config), answer, calls_back or streamer is not None)
+        return answer.result()
     return type(model)._sample(model, input_ids, *settings, synced_gpus, streamer, **model_kwargs)

@@ -1,121 +1,102 @@
-"""The device state of a batch that is being generated, and its reuse from call to call."""
+"""A batch of rows that is being generated: its prompts, and then its steps, over the resident cache."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..state import State
-from .pools import FULL, SLIDING, Pools
-from .prefill import CHUNK, prefill
-from .replay import Recorder
+from ..passes.stock import CACHE_ARGUMENT
+from ..runtime.batch import Batch, Numbers, table_of
+from ..runtime.cache import Resident, adopt, make_room
+from ..runtime.warm_up import warm_up
+from .engine import Engine, require
 from .request import Request
-from .sampler import Plan, Sampler
-from .step import Keys, Step, Tracer
 
+CHUNK = 8192  # Tokens of a prompt at a time. More would be little faster.
+BYTES_PER_WIDTH = 64  # A token's activations, for each unit of the hidden size.
 FIRST_ROOM = 1024  # New tokens that the cache has room for at first. It grows if an answer turns out longer.
-LARGEST_KEPT = 1 << 30  # Bytes of cache that may stay allocated between calls, to spare the next one a capture.
-ROUTES_TO_WARM = 256  # For each expert: enough to reach the largest tiles.
 
 
-def _rounded(slots: int) -> int:
-    """Up to one of eight sizes between powers of two, so that similar calls can share a graph."""
-    unit = max(1 << slots.bit_length() >> 4, 256)
-    return -(-slots // unit) * unit
+def _chunk_size(engine: Engine, tokens: int) -> int:
+    """A power of two that takes half of what is free at most. Asking the driver is slow, so short prompts do not."""
+    device = engine.like.device
+    if device.type != "cuda" or tokens <= 1024:
+        return CHUNK
+    free, total = torch.cuda.mem_get_info(device)
+    reserved, allowed = torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device)
+    room = min(free + reserved, allowed) - torch.cuda.memory_allocated(device)
+    fitting = int(room) // 2 // (BYTES_PER_WIDTH * engine.model.config.hidden_size)
+    return min(1 << max(fitting.bit_length() - 1, 8), CHUNK)
 
 
 class Decoder:
-    def __init__(self, step: Step, batch: int, capacity: int, recorder: Recorder) -> None:
-        model = step.model
-        self.pools, self.recorder = Pools(model.config, batch, capacity, model.dtype, model.device), recorder
-        self.tokens, self.zeros = (torch.zeros(batch, 1, dtype=torch.int64, device=model.device) for _ in range(2))
-        # Of the token in `tokens`: its index, the next, and its position. Padded, because kernels want them aligned.
-        self.counters = self.tokens.new_zeros(3, batch + batch % 2, 1)
-        self.longest = 0  # The largest index, known on the host.
-        self.sampler: Sampler | None = None
-        self.replay: Callable[[], Tensor] | None = None
-        self.identity: Any = None  # Of the step that `replay` runs.
+    """Making one raises `NeedsStockLoop`."""
 
-    def start(self, step: Step, request: Request, plan: Plan | None) -> Tensor:
-        """Run the prompts, and return their logits. Without a `plan`, the caller writes each step's `tokens`."""
-        logits = prefill(step, self.pools, request)
-        if self.identity != (identity := step.identity):  # It takes milliseconds, so the prefill is queued first.
-            self.identity, self.replay = identity, None
-        index = request.width - request.padding
-        self.counters[:, : len(index), 0] = torch.stack([index, index + 1, request.positions[:, -1] + 1])
-        self.longest = int(index.max())
-        settings = plan.settings if plan else None
-        if settings != (self.sampler and self.sampler.settings):
-            self.sampler, self.replay = Sampler(settings, len(logits), logits[0]) if settings else None, None
-        if self.sampler and plan:
-            self.sampler.start(request.given, plan.unpenalized)
-        return logits
+    def __init__(self, engine: Engine, request: Request, new_tokens: int) -> None:
+        config, (rows, count) = engine.model.config, request.tokens.shape
+        shape, expected = (
+            (rows, config.num_key_value_heads, config.head_dim),
+            request.width + min(new_tokens, FIRST_ROOM),
+        )
+        layers = adopt(request.cache, engine.windows, shape, engine.like, count, expected)
+        require(layers, "the cache is offloaded, records its past, or does not match the model")
+        self.engine, self.request, self.layers = engine, request, layers or []
+        self.rows, self.length = np.arange(rows), request.past
 
-    def _body(self, step: Step) -> Tensor:
-        (index, end, position), window = self.counters[:, : len(self.tokens)], self.pools.slots[SLIDING]
-        keys = {FULL: Keys(index, self.zeros, end), SLIDING: Keys(index % window, self.zeros, end.clamp(max=window))}
-        caches = {kind: self.pools.by_row(kind) for kind in keys}
-        logits = step(self.tokens, position, self.zeros[0], keys, caches)[:, 0]
-        self.counters += 1
-        if self.sampler:
-            self.sampler(logits, self.tokens)
-        return logits
+    def _batch(self, rows: Numbers, past: Any, counts: Numbers) -> Batch:
+        table, engine = table_of(rows, past, counts, self.request.padding[rows]), self.engine
+        length = int(counts[0]) if (counts == counts[0]).all() else 0
+        return Batch(table, length, self.layers, engine.like, engine.state.options.invariant)
 
-    def advance(self, step: Step) -> Tensor:
-        """Run `tokens` through the model. The logits are good until the next call."""
-        if self.longest == self.pools.slots[FULL]:
-            self.replay = None
-            self.pools.grow(_rounded(self.longest + max(self.longest // 2, FIRST_ROOM)))
-        self.longest += 1
-        if self.replay:
-            return self.replay()
-        if not step.capturable:
-            return self._body(step)
-        logits, self.replay = self.recorder.run_and_record(lambda: self._body(step), self.tokens.device)
-        return logits
+    def prefill(self, steps: tuple[int, ...] = (1,)) -> Tensor:
+        """The logits [B, vocabulary] after the prompts. Their real tokens lie end to end, so padding costs nothing.
 
+        `steps` are the numbers of tokens that will follow at a time, whose kernels compile along with the prompts'.
+        """
+        request, engine = self.request, self.engine
+        real = np.arange(request.past, request.width) >= request.padding[:, None]
+        tokens, positions, ends, logits = request.tokens[real], request.positions[real], real.sum(1).cumsum(), []
+        size, rows = _chunk_size(engine, len(tokens)), len(ends)
+        shapes = [(1, min(size, len(tokens))), (1, (len(tokens) - 1) % size + 1), *((rows, step) for step in steps)]
+        warm_up(engine.model.model, engine.state, engine.like, shapes, True, engine.model.lm_head)
+        for start in range(0, len(tokens), size):
+            chunk, edges = slice(start, start + size), np.append(0, ends).clip(start, start + size)
+            (some,) = np.diff(edges).nonzero()
+            batch = self._batch(some, (request.width - ends + edges[:-1])[some], np.diff(edges)[some])
+            keep = ends[(start < ends) & (ends <= start + size)] - start - 1
+            found = engine.run(
+                batch, torch.from_numpy(tokens[chunk]), positions[chunk], keep if len(keep) else some[:1] * 0
+            )
+            logits += [found] if len(keep) else []
+        self.advance(request.width - request.past)
+        return logits[0] if len(logits) == 1 else torch.cat(logits)
 
-class Engine:
-    """What a model's calls share."""
+    def _positions(self, count: int) -> Numbers:
+        return self.request.positions[:, -1:] + (self.length - self.request.width + 1) + np.arange(count)
 
-    def __init__(self, model: Any, state: State) -> None:
-        self.tracer, self.recorder = Tracer(model, state), Recorder()
-        self.kept: tuple[Any, Decoder] | None = None
-        self.warm: Any = None
+    def step(self, tokens: Tensor) -> Tensor:
+        """The logits [B * n, vocabulary] for tokens [B, n]. The cache counts them only once they are `advance`d."""
+        count = tokens.shape[1]
+        make_room(self.layers, self.length + count)
+        batch = self._batch(self.rows, self.length, np.full(len(tokens), count))
+        return self.engine.run(batch, tokens.view(-1), self._positions(count).ravel())
 
-    def _warm_up(self, step: Step) -> None:
-        """Compile the kernels for every length now, so that no later prompt waits."""
-        config = step.model.config
-        longest = min(ROUTES_TO_WARM * config.num_local_experts // config.num_experts_per_tok, CHUNK)
-        pools = Pools(config, 1, _rounded(longest), step.model.dtype, step.model.device)
-        for length in (1 << power for power in range(longest.bit_length())):
-            tokens = torch.arange(length)[None]
-            prefill(step, pools, Request(tokens, tokens % config.vocab_size, tokens, tokens[:, 0], 0, None))
+    def advance(self, count: int) -> None:
+        self.length += count
+        for layer in self.layers:
+            layer.advance(count)
 
-    @contextmanager
-    def decoder(self, step: Step, request: Request, new_tokens: int) -> Iterator[Decoder]:
-        """A decoder is kept for the next call only if this one ends well."""
-        if step.capturable and self.warm is not step.graph:
-            self._warm_up(step)
-            self.warm = step.graph
-        batch, longest = len(request.tokens), request.width - int(request.padding.min())
-        capacity = _rounded(longest + min(new_tokens, FIRST_ROOM))
-        key = step.graph, batch, torch.is_inference_mode_enabled()
-        decoder = self.kept[1] if self.kept and self.kept[0] == key else None
-        self.kept = None
-        if decoder and capacity <= decoder.pools.slots[FULL]:
-            decoder.pools.clear()
-        else:
-            decoder = None  # Frees its cache before the next is allocated.
-            decoder = Decoder(step, batch, capacity, self.recorder)
-        yield decoder
-        if step.capturable and decoder.pools.nbytes <= LARGEST_KEPT:
-            self.kept = key, decoder
+    def is_current(self) -> bool:
+        """Whether a callback has left the model and the cache alone."""
+        untouched = all(isinstance(layer, Resident) and layer.length == self.length for layer in self.layers)
+        return untouched and self.engine.is_current()
 
-
-def engine_of(model: Any, state: State) -> Engine:
-    if "engine" not in state.compiled:
-        state.compiled["engine"] = Engine(model, state)
-    return state.compiled["engine"]
+    def call_model(self, tokens: Tensor) -> Tensor:
+        """`step` and `advance` for one token, as stock's loop would call the model."""
+        positions, device = torch.from_numpy(self._positions(1)), self.engine.like.device
+        self.length += 1
+        mask = torch.from_numpy(np.arange(self.length) >= self.request.padding[:, None]).long()
+        inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+        settings = {CACHE_ARGUMENT: self.request.cache, "use_cache": True, "return_dict": True}
+        return self.engine.model(**{name: x.to(device) for name, x in inputs.items()}, **settings).logits[:, -1]

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.attention.table import NEVER, where_of
+
 
 class Group(NamedTuple):
     """Layers whose pages are allocated together."""
@@ -47,6 +49,8 @@ class Layout:
         self.groups = [Group(*sizes, getattr(sizes[0], "sliding_window", None)) for sizes in sized]
         for group in self.groups:
             _check_layout(group)
+        wheres = [where_of(keys.transpose(0, 1), values.transpose(0, 1)) for _, keys, values in self.layers]
+        self.wheres = torch.tensor(wheres, device=self.layers[0][1].device)
 
     def list_pages(self, request: str, past: int, count: int, reads: Any, writes: list[list[int]]) -> None:
         """Takes the place of the cache's `extend_read_and_write_indices`."""
@@ -55,17 +59,17 @@ class Layout:
             if reads is not None:
                 reads[number] += allocator.block_table[request][: -(-min(past, window or past) // size)]
 
-    def tables(self, positions: Tensor, bounds: Tensor, reads: list[Tensor]) -> list[tuple[Any, ...]]:
-        """For each group, `_paged_attention`'s arguments from `starts` on. `bounds` cuts the tokens into requests.
+    def tables(self, positions: Tensor, bounds: Tensor, reads: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """For each group, `_paged_attention`'s table and pages. `bounds` cuts the tokens into requests.
 
         Tokens after the last request are padding. Each becomes a request of its own.
         """
         token = torch.arange(len(positions), device=positions.device)
-        bounds, real = bounds.long(), token < bounds[-1]
+        bounds, real, zero = bounds.long(), token < bounds[-1], torch.zeros_like(token)
         first = torch.where(real, bounds[torch.searchsorted(bounds, token, right=True) - 1], token)
         past, tables = positions[first] * real, []
         for (_, size, stride, window), pages in zip(self.groups, reads, strict=True):
             counts = ((past.clamp(max=window) if window else past) + (size - 1)) // size * (first == token)
-            starts = pages * stride if len(pages) else token  # A kernel cannot be given an empty tensor.
-            tables.append((starts, first, past, (counts.cumsum(0) - counts)[first], size, window))
+            table = torch.stack([(counts.cumsum(0) - counts)[first], first, past, zero, zero, zero + NEVER], 1)
+            tables.append((table, torch.cat([pages * stride, zero[:1]])))  # A request with no pages points at the end.
         return tables

@@ -1,20 +1,46 @@
-"""peft's LoRA on expert and router weights (`target_parameters`), in a form that Dynamo can trace.
+"""peft's LoRA layers, and copies of them that trace to one graph whatever an adapter's name and strength.
 
-peft registers and removes a parametrization in every forward, which changes the module's class each time. Here the
-same weight is passed to the same stock forward as an argument.
+For expert and router weights (`target_parameters`), peft registers and removes a parametrization in every forward,
+which Dynamo cannot trace. A copy passes the same weight to the same stock forward as an argument.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
-from .overrides import is_overridden, override
+SETTINGS = ("scaling", "lora_variant", "_active_adapter", "merged_adapters")  # Containers that peft edits in place.
+PARTS = ("lora_A", "lora_B", "lora_dropout")
+
+
+def _is(module: Any, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__ == "peft.tuners.lora.layer"
+
+
+def is_lora(module: Any) -> bool:
+    return _is(module, "Linear") or (_is(module, "ParamWrapper") and hasattr(module, "get_delta_factors"))
+
+
+def _active(layer: Any) -> list[str]:
+    return [] if layer.disable_adapters or layer.merged else [a for a in layer.active_adapters if a in layer.lora_A]
+
+
+def is_plain(module: Any) -> bool:
+    """Not a variant such as DoRA, and not about to unmerge itself."""
+    if not is_lora(module) or (module.merged and module.disable_adapters):
+        return False
+    return module.lora_variant.keys().isdisjoint(_active(module))
+
+
+def base_of(module: Any) -> Any:
+    return module.get_base_layer() if is_lora(module) else module
 
 
 def _wrappers(module: Any) -> Iterator[Any]:
     """There is one for each weight, nested."""
-    while type(module).__name__ == "ParamWrapper" and hasattr(module, "get_delta_factors"):
+    while _is(module, "ParamWrapper"):
         yield module
         module = module.base_layer
 
@@ -23,24 +49,30 @@ def _adapted(wrapper: Any, adapter: str, weight: torch.Tensor) -> torch.Tensor:
     if weight.dim() == 2:
         return weight + wrapper.get_delta_weight(adapter)
     left, right, scaling = wrapper.get_delta_factors(adapter)
-    return torch.baddbmm(weight, left, right, alpha=scaling)
+    return weight + torch.bmm(left, right) * scaling
 
 
-def _forward(outermost: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if kwargs or any(wrapper.merged for wrapper in _wrappers(outermost)):
-        return stock(*args, **kwargs)
+def _forward(outermost: Any, *args: Any) -> Any:
     weights: dict[str, torch.Tensor] = {}
     for wrapper in _wrappers(outermost):
-        for adapter in [] if wrapper.disable_adapters else wrapper.active_adapters:
-            if adapter in wrapper.lora_A:
-                name = wrapper.parameter_name
-                weights[name] = _adapted(wrapper, adapter, weights.get(name, wrapper.get_param()))
+        for adapter in wrapper.active_adapters:
+            name = wrapper.parameter_name
+            weights[name] = _adapted(wrapper, adapter, weights.get(name, wrapper.get_param()))
     return torch.func.functional_call(outermost.get_base_layer(), weights, args)
 
 
-def make_traceable(backbone: Any) -> None:
-    """peft may wrap the modules at any time, so this is called before each forward."""
-    for layer in backbone.layers:
-        for module in (layer.mlp.router, layer.mlp.experts):
-            if module in _wrappers(module) and not is_overridden(module, "forward"):
-                override(module, "forward", _forward)
+def anonymous(layer: Any) -> nn.Module:
+    """Reduce a copy of a layer to its active adapters, numbered. With none, that is its base layer."""
+    names = {name: str(number) for number, name in enumerate(_active(layer))}
+    if not names:
+        return layer.base_layer
+    for key, value in vars(layer).items():
+        if type(value) is dict and not key.startswith("_") and key != "kwargs":
+            vars(layer)[key] = {new: value[old] for old, new in names.items() if old in value}
+    for part in PARTS:
+        parts = layer._modules[part]
+        parts._modules = {new: parts[old] for old, new in names.items()}
+    vars(layer).update(_active_adapter=[*names.values()], _disable_adapters=False, lora_alpha={})
+    if _is(layer, "ParamWrapper"):
+        layer.forward = functools.partial(_forward, layer)
+    return layer

@@ -1,0 +1,122 @@
+"""A unit is a module that runs as one graph. This binds the graph to the module's weights, and keeps that current."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssTopKRouter
+
+from ..diagnostics.log import NotFusedError, refuse_misses
+from ..hf import user_code
+from ..ops.library import without_autograd
+from ..ops.packed import Packed
+from ..ops.target import has_kernels
+from ..passes import DISABLED
+from ..passes.fusion import Outcome
+from ..state import State
+from .graphs import Graph, Input, Mode, graph_for
+from .kinds import Kind
+from .stand_in import describe, parts_of, stand_in, weights_of
+from .watch import Watch
+
+
+@dataclass(eq=False)
+class Bound:
+    """A graph with one module's weights."""
+
+    graph: Graph
+    weights: tuple[Any, ...]
+    outcomes: list[Outcome]  # With the module's own paths.
+    recorders: list[Any]  # transformers' hooks on the router inside it.
+    dtype: torch.dtype
+    device: torch.device
+    autocasts: bool
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Differs whenever a CUDA graph of this would be stale."""
+        tensors = [part for weight in self.weights if isinstance(weight, Tensor) for part in parts_of(weight)]
+        numbers = [weight for weight in self.weights if not isinstance(weight, Tensor)]
+        return repr((self.graph.number, numbers, [(part.data_ptr(), part.stride()) for part in tensors]))
+
+    @functools.cached_property
+    def capturable(self) -> bool:
+        """Stock's experts read their token counts on the host, except through the bf16 grouped product of sm_90."""
+        if self.autocasts or not has_kernels(torch.empty(0, device=self.device)):
+            return False
+        if all(outcome.status == "fused" for outcome in self.outcomes if outcome.pass_name == "experts"):
+            return True
+        hopper = not torch.version.hip and torch.cuda.get_device_capability(self.device) == (9, 0)
+        return hopper and self.dtype == torch.bfloat16
+
+    def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
+        run: Any = self.graph.run
+        if not self.autocasts and torch.is_autocast_enabled(self.device.type):
+            with torch.autocast(self.device.type, enabled=False):
+                return self(*arguments)
+        if torch.is_grad_enabled():
+            results = run(*self.weights, *arguments)
+        else:
+            with without_autograd():
+                results = run(*self.weights, *arguments)
+        for hook in self.recorders:
+            hook(None, (), results[-1:])
+        return results
+
+
+class Unit:
+    def __init__(self, state: State, path: str) -> None:
+        self.state, self.path = state, path
+        self.watch: Watch | None = None
+        self.known: dict[Any, Bound | str] = {}
+        self.obstacle, self.trains_packed, self.dtypes = "", False, set[torch.dtype]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unit, (self.state, self.path)
+
+    def _bind(self, kind: Kind, module: nn.Module, mode: Mode) -> Bound | str:
+        copy, options = stand_in(module), self.state.options
+        graph = graph_for(kind, module, description := describe(copy), mode, options)
+        outcomes = [replace(outcome, module=self.path + outcome.module[len(kind.path) :]) for outcome in graph.outcomes]
+        self.state.log.add(graph, kind.name, self.path, description | mode._asdict())
+        if options.strict:
+            refuse_misses(outcomes)
+        if graph.run is None:
+            unfused = [o.reason for o in outcomes if o.pass_name == "attention" and o.status != "fused"]
+            if graph.obstacle.startswith("Dynamo"):
+                self.state.log.warn_once(f"a {kind.name} runs as stock, because {graph.obstacle}")
+            return next(iter(unfused), graph.obstacle)
+        routers = [inner for inner in module.modules() if isinstance(inner, GptOssTopKRouter) and inner is not module]
+        recorders = [hook for router in routers for hook in router._forward_hooks.values()]
+        weights = tuple(weights_of(copy).values())
+        return Bound(
+            graph, weights, outcomes, recorders, mode.inputs[0].dtype, mode.inputs[0].device, bool(mode.autocast)
+        )
+
+    def bind(self, kind: Kind, module: nn.Module, inputs: tuple[Input, ...]) -> Bound | str:
+        """The graph for the module as it is now, or why it must run as Python."""
+        if self.watch is None or self.watch.changed():
+            self.known, self.obstacle, self.watch = {}, user_code.inside(module), Watch(module)
+            self.trains_packed = any(isinstance(p, Packed) and p.requires_grad for p in module.parameters())
+            self.dtypes = {p.dtype for name, p in module.named_parameters() if "lora_" not in name}
+        if self.obstacle:
+            return self.obstacle
+        device, autocast = inputs[0].device.type, None
+        if device != "meta" and torch.is_autocast_enabled(device):
+            autocast = torch.get_autocast_dtype(device)
+            autocast = None if {autocast} == self.dtypes | {inputs[0].dtype} else autocast  # It would change nothing.
+        key = kind.name, inputs, autocast, self.trains_packed and torch.is_grad_enabled()
+        if (bound := self.known.get(key)) is None:
+            bound = self.known[key] = self._bind(kind, module, Mode(*key[1:]))
+        return bound
+
+    def runs_as_python(self, reason: str, exact: bool) -> None:
+        """`exact` if its forward only calls other units and adds, so that nothing is lost but time."""
+        options = self.state.options
+        if options.invariant and not exact:
+            raise NotFusedError(f"invariant=True cannot be kept: {self.path} would run as stock, because {reason}")
+        if options.strict and not exact and self.path != "lm_head" and reason != DISABLED:
+            raise NotFusedError(f"{self.path} would run as stock, because {reason}")
+        self.state.log.ran[self.path] = reason

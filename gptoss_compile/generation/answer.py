@@ -1,0 +1,83 @@
+"""The tokens that have been chosen, and what the host does with each: stream it, and see which rows have ended."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import generation as stock
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from ..hf.user_code import is_library_function
+from ..passes.stock import CACHE_ARGUMENT
+from .request import Request
+from .sampler import UNUSABLE
+
+ON_HOST = (stock.EosTokenCriteria, stock.MaxLengthCriteria)
+HOLDERS = (stock.LogitsProcessorList, stock.StoppingCriteriaList, stock.PrefixConstrainedLogitsProcessor)
+_side_stream = functools.cache(torch.cuda.Stream)
+
+
+def has_user_code(callbacks: Any) -> bool:
+    """Among processors or criteria."""
+    return not all(is_library_function(type(each).__call__) and not isinstance(each, HOLDERS) for each in callbacks)
+
+
+class Answer:
+    def __init__(self, request: Request, criteria: Any, config: Any, streamer: Any) -> None:
+        self.request, self.config, self.streamer, self.sequences = request, config, streamer, request.given
+        self.ends = [
+            end for c in criteria if type(c) is stock.EosTokenCriteria for end in c.eos_token_id.flatten().tolist()
+        ]
+        lengths = [c.max_length for c in criteria if type(c) is stock.MaxLengthCriteria]
+        self.longest = min(lengths, default=2**62)
+        self.others = stock.StoppingCriteriaList(c for c in criteria if type(c) not in ON_HOST)
+        self.pad = int(config._pad_token_tensor) if any(hasattr(c, "eos_token_id") for c in criteria) else None
+        self.ended, self.padded = np.zeros(len(request.given), bool), torch.empty(0)
+        wanted = {
+            name: config.return_dict_in_generate and getattr(config, f"output_{name}") for name in ("scores", "logits")
+        }
+        self.kept: dict[str, Any] = {name: () if flag else None for name, flag in wanted.items()}
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may get."""
+        return self.longest - self.sequences.shape[1]
+
+    def append(self, tokens: Tensor, marked: Tensor, **latest: Tensor) -> Tensor:
+        """On the device. Returns the tokens, with padding for the rows that have ended."""
+        if len(self.padded):
+            tokens, marked = (x.masked_fill(self.padded, self.pad) for x in (tokens, marked))  # type: ignore[arg-type]
+        self.sequences = torch.cat([self.sequences, tokens], 1)
+        self.kept = {name: None if earlier is None else (*earlier, latest[name]) for name, earlier in self.kept.items()}
+        self.latest = marked.to("cpu", non_blocking=marked.is_cuda)
+        self.arrival = torch.cuda.current_stream(marked.device).record_event() if marked.is_cuda else None
+        return tokens
+
+    def is_complete(self) -> bool:
+        """Waits for the latest tokens, but not for what was queued after them: other criteria get a stream of their own."""
+        if self.arrival:
+            self.arrival.synchronize()
+        tokens, before = self.latest.numpy()[:, 0].copy(), self.ended.sum()
+        if tokens.min() == UNUSABLE != self.pad:
+            raise RuntimeError("cannot sample: the model's scores held NaN or infinity")
+        self.ended |= (tokens[:, None] == self.ends).any(1)
+        if self.others:
+            with torch.cuda.stream(_side_stream(self.sequences.device)) if self.arrival else contextlib.nullcontext():
+                self.ended |= self.others(self.sequences, self.kept["scores"]).bool().cpu().numpy()
+        if self.streamer is not None:
+            self.streamer.put(torch.from_numpy(tokens))
+        if self.room <= 0 or self.ended.all():
+            return True
+        if self.pad is not None and self.ended.sum() > before:
+            self.padded = torch.from_numpy(self.ended[:, None].copy()).to(self.sequences.device, non_blocking=True)
+        return False
+
+    def result(self) -> Any:
+        if self.streamer is not None:
+            self.streamer.end()
+        if not self.config.return_dict_in_generate:
+            return self.sequences
+        return GenerateDecoderOnlyOutput(self.sequences, **self.kept, **{CACHE_ARGUMENT: self.request.cache})

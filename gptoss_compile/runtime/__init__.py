@@ -1,0 +1,1 @@
+"""Running the graphs: over one cache, as CUDA graphs, and around user code."""

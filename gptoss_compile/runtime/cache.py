@@ -1,0 +1,148 @@
+"""The one cache: the layers of a caller's `DynamicCache`, while their keys and values lie where the kernels want them.
+
+A resident layer holds a pool [2, H_kv, rows, size, D], addressed by column, with room to grow. A sliding layer's is a
+ring. Whatever touches `keys` or `values` first turns the layer back into the stock one, with the tensors that stock
+would hold, and the next forward takes it in again.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ..ops.attention.table import where_of
+from ..ops.target import has_kernels
+
+SPARE = 32  # A ring's slots beyond its window: so many tokens can be written while it is read, or be taken back.
+
+
+def uses_rings(like: Tensor) -> bool:
+    """The CPU's kernel reads a range of slots in order."""
+    return has_kernels(like)
+
+
+def _releasing(name: str) -> Any:
+    return property(lambda self: getattr(self.release(), name), lambda self, x: setattr(self.release(), name, x))
+
+
+class Resident:
+    stock: Any
+    pool: Tensor
+    halves: tuple[Tensor, ...]  # Keys and values [H_kv, rows * size, D].
+    where: list[int]
+    length: int
+    ring: int
+    keys, values = _releasing("keys"), _releasing("values")
+
+    def place(self, pool: Tensor) -> None:
+        self.pool, self.halves = pool, pool.flatten(2, 3).unbind()
+        self.where = where_of(*self.halves, pool.shape[3])  # type: ignore[call-arg, arg-type]
+
+    def advance(self, count: int) -> None:
+        self.length += count
+        if self.stock.is_sliding:
+            self.cumulative_length = self.length
+
+    def held(self) -> Any:
+        """The slots of the columns that the stock layer would hold."""
+        first = max(self.length - self.sliding_window + 1, 0) if self.stock.is_sliding else 0  # type: ignore[attr-defined]
+        if self.ring:
+            return torch.arange(first, self.length, device=self.pool.device) % self.ring
+        return slice(first, self.length)
+
+    def release(self) -> Any:
+        keys, values = (
+            half[:, :, self.held()].transpose(0, 1).clone(memory_format=torch.contiguous_format) for half in self.pool
+        )
+        self.__class__ = self.stock
+        for name in ("pool", "halves", "where", "length", "ring"):
+            delattr(self, name)
+        vars(self).update(keys=keys, values=values)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.release().__reduce_ex__(protocol)
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length if self.stock.is_sliding else self.length
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        with torch.inference_mode(False):
+            self.place(self.pool.index_select(2, rows.to(self.pool.device)))
+
+
+class ResidentLayer(Resident, DynamicLayer):
+    stock = DynamicLayer
+
+
+class ResidentSlidingWindowLayer(Resident, DynamicSlidingWindowLayer):
+    stock = DynamicSlidingWindowLayer
+
+
+RESIDENT = {kind.stock: kind for kind in (ResidentLayer, ResidentSlidingWindowLayer)}
+
+
+def _fits(layer: Any, window: int | None, past: int, shape: tuple[int, int, int], like: Tensor) -> bool:
+    """Whether the layer holds what the model's own forwards would have left in it."""
+    if layer.get_seq_length() != past:
+        return False
+    if layer.is_sliding and (layer.sliding_window != window or window == 1 or getattr(layer, "record_past", False)):
+        return False
+    if isinstance(layer, Resident):
+        pool = layer.pool
+        same = (pool.shape[2], pool.shape[1], pool.shape[4]) == shape and layer.length == past
+        return same and pool.dtype == like.dtype and pool.device == like.device
+    if type(layer) not in RESIDENT or "update" in vars(layer):
+        return False
+    held = (*shape[:2], min(past, layer.sliding_window - 1) if layer.is_sliding else past, shape[2])
+    wanted = held, like.dtype, like.device, False
+    return not past or all((x.shape, x.dtype, x.device, x.requires_grad) == wanted for x in (layer.keys, layer.values))
+
+
+def _pool(shape: tuple[int, int, int], size: int, like: Tensor) -> Tensor:
+    """Zeros, because stock multiplies the columns of padding by 0, and so does a tile that spans two rows."""
+    with torch.inference_mode(False):
+        return like.new_zeros(2, shape[1], shape[0], size, shape[2])
+
+
+def make_room(layers: list[Any], needed: int, expected: int = 0) -> None:
+    for layer in layers:
+        if not layer.ring and (old := layer.pool).shape[3] < needed:
+            size = max(expected, needed + max(needed // 4, SPARE) * (expected < needed))
+            layer.place(_pool((old.shape[2], old.shape[1], old.shape[4]), size, old))
+            layer.pool[:, :, :, : layer.length] = old[:, :, :, : layer.length]
+
+
+def _take_in(layer: Any, past: int, size: int, shape: tuple[int, int, int], like: Tensor) -> None:
+    stock = vars(layer).pop("keys"), vars(layer).pop("values")
+    layer.__class__ = RESIDENT[type(layer)]
+    vars(layer).update(is_initialized=True, dtype=like.dtype, device=like.device, length=past)
+    layer.ring = layer.sliding_window + SPARE if layer.is_sliding and uses_rings(like) else 0
+    layer.place(_pool(shape, layer.ring or size, like))
+    for half, states in zip(layer.pool, stock, strict=True) if past else ():
+        half[:, :, layer.held()] = states.transpose(0, 1)
+
+
+def adopt(
+    cache: Any, windows: list[int | None], shape: tuple[int, int, int], like: Tensor, count: int, expected: int = 0
+) -> list[Any] | None:
+    """The cache's layers, resident and with room for `count` more columns, or None if it is of another kind.
+
+    `shape` is rows, KV heads and head size. `expected` is the length that it will reach, if that is known.
+    """
+    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
+        return None
+    if not cache.layers and cache.layer_class_to_replicate is DynamicLayer:
+        cache.layers.extend(DynamicLayer() for _ in windows)
+    layers, past = cache.layers[: len(windows)], cache.get_seq_length()
+    if len(layers) < len(windows) or not all(
+        _fits(*pair, past, shape, like) for pair in zip(layers, windows, strict=True)
+    ):
+        return None
+    for layer in layers:
+        if not isinstance(layer, Resident):
+            _take_in(layer, past, max(expected, past + count + SPARE), shape, like)
+    make_room(layers, past + count, expected)
+    return layers

@@ -1,0 +1,148 @@
+"""A decoder layer's forward: its graph, alone or with the layers after it as one CUDA graph, or else the stock code.
+
+Stock's loop still calls every layer, so hooks and wrappers on layers are plain Python, and see stock's arguments. A
+CUDA graph reaches up to the next layer that has one. The layers that it has run then hand its result on.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssDecoderLayer
+
+from ..compile import kinds
+from ..compile.graphs import Input
+from ..compile.units import Bound, Unit
+from ..hf import user_code
+from ..hf.overrides import is_overridden
+from ..ops.moe import sum_unread
+from ..state import State
+from .attention import attend_for, attention_inputs, cache_of, why_stock_attention
+from .batch import Batch
+from .call import Call
+from .cover import OTHER_ARGUMENTS, UNIT, cover, obstacle, unit_of
+from .mask import Mask
+from .parts import cover_parts
+from .replay import bucket, can_replay, replays_of
+
+ARGUMENTS = tuple(inspect.signature(GptOssDecoderLayer.forward).parameters)[1:-1]
+CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)  # After transformers 5.17.
+RECORDED = ("output_hidden_states", "output_router_logits")
+
+
+def cover_layers(backbone: Any, state: State) -> None:
+    for number, layer in enumerate(backbone.layers):
+        if isinstance(layer, GptOssDecoderLayer):
+            cover(layer, state, f"layers.{number}", forward)
+        else:
+            for inner in (module for module in layer.modules() if isinstance(module, GptOssDecoderLayer)):
+                cover(inner, state, f"layers.{number}", forward)
+
+
+def is_bare(layer: Any) -> bool:
+    """Whether calling it runs our forward and nothing else."""
+    return is_overridden(layer, "forward") and type(layer) is GptOssDecoderLayer and user_code.has_stock_forward(layer)
+
+
+def bind_run(layers: Sequence[Any], first: int, inputs: tuple[Input, ...]) -> list[Bound]:
+    """The graphs of the layers from `first` on, for as long as no user code runs before, inside or between them."""
+    bounds: list[Bound] = []
+    for index in range(first, len(layers)):
+        layer = layers[index]
+        if user_code.is_active(layer._forward_pre_hooks) or not is_bare(layer) or layer.self_attn.layer_idx != index:
+            break
+        unit = vars(layer)[UNIT]
+        if not isinstance(bound := unit.bind(kinds.LAYER, layer, inputs), Bound):
+            break
+        unit.state.log.ran[unit.path] = bound.outcomes
+        bounds.append(bound)
+        if user_code.is_active(layer._forward_hooks):
+            break
+    return bounds
+
+
+def _replayed(call: Call, batch: Batch, first: int, bounds: list[Bound], inputs: Sequence[Tensor]) -> Tensor:
+    tokens, indices = len(batch.table), range(first, first + len(bounds))
+    form = length, size, *_ = batch.form(bucket(tokens))
+
+    def body(hidden: Tensor, cos: Tensor, sin: Tensor, numbers: Tensor) -> Tensor:
+        (wheres, table, _), hidden = batch.split(numbers, size), hidden[None]
+        for index, bound in zip(indices, bounds, strict=True):
+            hidden = bound(
+                hidden, cos[None], sin[None], batch.paged(wheres, table, length, index, call.windows[index])
+            )[0]
+        return hidden[0]
+
+    flat = [(x if len(x) == call.shape[0] else x.expand(call.shape[0], -1, -1)).flatten(0, 1) for x in inputs]
+    key = first, form, tuple(call.windows), *(bound.identity for bound in bounds)
+    numbers = batch.uploaded(size)
+    result = replays_of(call.state, numbers.device).run(key, body, [*flat, numbers], [size] * 3 + [len(numbers)])
+    for index in indices if batch.layers else ():
+        batch.layers[index].advance(call.shape[1])
+    return (result if size == tokens else result[:tokens]).view(inputs[0].shape)
+
+
+def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequence[Tensor]) -> Tensor | None:
+    mask = named["attention_mask"]
+    call, cache, index = mask.call, cache_of(named), layer.self_attn.layer_idx
+    if not (bound.capturable and can_replay(len(call.table)) and (batch := call.open(cache, inputs[0]))):
+        return None
+    in_place = index < len(call.layers) and call.layers[index] is layer and call.config.layer_types[index] == mask.kind
+    wanted = [named.get(name, getattr(call.config, name, False)) for name in RECORDED]
+    if not in_place or wanted[1] or bool(batch.layers) != (cache is not None) or batch.like.dtype != bound.dtype:
+        return None
+    bounds = [bound]
+    # A pre-hook may have changed the arguments, for this layer alone.
+    if is_bare(layer) and not (wanted[0] or user_code.around(layer)):
+        bounds += bind_run(call.layers, index + 1, tuple(map(Input.of, inputs)))
+    usable = [each.capturable and (cache is None or call.is_resident(index + n)) for n, each in enumerate(bounds)]
+    if not (bounds := bounds[: [*usable, False].index(False)]):
+        return None
+    call.ahead = index, index + len(bounds), (result := _replayed(call, batch, index, bounds, inputs))
+    return result
+
+
+def _run(layer: Any, unit: Unit, bound: Bound, named: dict[str, Any], cache: Any, *inputs: Tensor) -> Tensor:
+    """When checkpointing runs a layer again, nothing reads its result, so the experts' forward is left out."""
+    mask = named.get("attention_mask")
+    again = isinstance(mask, Mask) and mask.call.finished and layer.gradient_checkpointing and layer.training
+    again = (
+        again and torch._C._current_graph_task_id() != -1 and layer in mask.call.layers and not user_code.around(layer)
+    )  # type: ignore[union-attr]
+    with sum_unread() if again else contextlib.nullcontext():
+        return bound(*inputs, attend_for(layer.self_attn, unit, named, cache))[0]
+
+
+def forward(layer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not (unit := unit_of(layer)):
+        return stock(*args, **kwargs)
+    mask = kwargs.get("attention_mask")
+    if type(mask) is Mask and args and args[0] is mask.call.ahead[2]:
+        first, end, result = mask.call.ahead
+        if first + 1 < end:
+            mask.call.ahead = first + 1, end, result
+            return result
+    named = dict(zip(ARGUMENTS, args, strict=False), **kwargs)
+    inputs = attention_inputs(named)
+    bound = obstacle(layer, stock) or (
+        unit.bind(kinds.LAYER, layer, tuple(map(Input.of, inputs))) if inputs else OTHER_ARGUMENTS
+    )
+    if isinstance(bound, Bound):
+        bound = why_stock_attention(layer.self_attn, named) or bound
+    if inputs is None or not isinstance(bound, Bound):
+        unit.runs_as_python(str(bound), exact=True)
+        cover_parts(layer, unit.state, unit.path)
+        return stock(*args, **kwargs)
+    unit.state.log.ran[unit.path] = bound.outcomes
+    if CHECKPOINTS_IN_FORWARD and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+        run = functools.partial(_run, layer, unit, bound, named, None)
+        return layer._gradient_checkpointing_func(lambda hidden: run(hidden, *inputs[1:]), inputs[0])
+    ours = type(mask) is Mask and mask.built is None and not (layer.gradient_checkpointing and layer.training)
+    if ours and (result := _try_replay(layer, bound, named, inputs)) is not None:
+        return result
+    return _run(layer, unit, bound, named, cache_of(named), *inputs)

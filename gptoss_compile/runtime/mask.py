@@ -1,0 +1,49 @@
+"""The mask that the layers are handed. It leads ours to the `Call`, and builds its values for code that reads them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .call import Call
+
+
+class Mask(Tensor):
+    """Stock's [B, 1, L, S] mask for one kind of layer. Once it is built, it may have been changed, and so it counts."""
+
+    call: Call
+    kind: str
+    built: Tensor | None
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, call: Call, kind: str, dtype: torch.dtype, device: torch.device) -> "Mask":
+        shape = call.shape[0], 1, call.shape[1], call.sizes[kind][0]
+        self = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self.call, self.kind, self.built = call, kind, None
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def build(self) -> Tensor:
+        if self.built is None:
+            mask, keys = self.call.masking(self.kind, self.device), self.shape[3]
+            q = torch.empty(*self.shape[:3], 0, dtype=self.dtype, device=self.device)
+            visible = mask.visible(*mask.ranges(q, q.new_empty(0, 0, keys)), 0, keys)
+            self.built = torch.where(visible, q.new_zeros(()), torch.finfo(self.dtype).min)
+        return self.built
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.build())
+
+    def tolist(self) -> list[Any]:
+        return self.build().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.build().numpy(force=force)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Mask, Mask.build, (args, kwargs or {}))
+        return op(*args, **kwargs)

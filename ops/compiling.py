@@ -1,0 +1,88 @@
+"""Compiling Triton kernels side by side, and again if what the cache holds is damaged.
+
+A rehearsal runs code with every launch turned into a compilation, so its results are garbage.
+"""
+
+import contextvars
+import functools
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+PATIENCE = 3.0  # Seconds between progress lines.
+logger = logging.getLogger("transformers.gptoss_compile")  # So that transformers' handler and verbosity apply.
+_rehearsing = contextvars.ContextVar("rehearsing", default=False)
+is_rehearsal = _rehearsing.get
+
+
+@contextmanager
+def progress(line: Callable[[], str]) -> Iterator[None]:
+    """Log a line every few seconds, for as long as the block takes."""
+    done = threading.Event()
+
+    def tell() -> None:
+        while not done.wait(PATIENCE):
+            logger.warning(f"gptoss_compile: {line()}")
+
+    threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+class _Compilers(ThreadPoolExecutor):
+    """They also load each kernel, for which Triton builds a launcher with the C compiler."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(os.cpu_count())
+        self.device, self.jobs = device, list[Future[Any]]()
+
+    def _load(self, build: Callable[[], Any]) -> Any:
+        with torch.cuda.device(self.device):
+            torch.cuda.current_stream().query()  # Gives this thread the device's context.
+            (kernel := build())._init_handles()
+        return kernel
+
+    def submit(self, build: Callable[[], Any]) -> Future[Any]:  # type: ignore[override]
+        self.jobs.append(super().submit(self._load, build))
+        return self.jobs[-1]
+
+    def __str__(self) -> str:
+        return f"compiling GPU kernels, {sum(job.done() for job in self.jobs)} of {len(self.jobs)} done"
+
+
+@contextmanager
+def rehearsal(device: torch.device) -> Iterator[None]:
+    """When it ends, the kernels that the block would have launched are ready. Failures wait for the real launch."""
+    import triton
+
+    token = _rehearsing.set(True)
+    try:
+        with _Compilers(device) as pool, progress(pool.__str__), triton.AsyncCompileMode(pool, ignore_errors=True):
+            yield
+    finally:
+        _rehearsing.reset(token)
+
+
+@functools.cache
+def _warn_of_damage() -> None:
+    warnings.warn("gptoss_compile: a kernel in Triton's cache could not be loaded, and was rebuilt", stacklevel=1)
+
+
+def rebuilt(kernel: Any, run: Callable[[], Any]) -> None:
+    """Call `run` again with the caches ignored and overwritten. An error that they did not cause is raised again."""
+    import triton
+
+    kernel.device_caches.clear()
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        run()
+    _warn_of_damage()

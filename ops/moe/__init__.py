@@ -1,0 +1,200 @@
+"""`gptoss::mxfp4_moe`, and `_experts`, which is that with what a layer adds: schemas, fakes, gradients and dispatch."""
+
+import contextvars
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import cpu
+from ..checks import check_float, check_shape
+from ..library import private_op
+from ..mxfp4 import BLOCK
+from ..target import has_kernels, without_autocast
+from . import backward, on_cpu, reference
+from . import router as router  # Registers its ops.
+from .low_rank import LowRank, by_projection
+from .reference import Experts, Projection
+
+_sum_is_read = contextvars.ContextVar("sum_is_read", default=True)
+
+
+@contextmanager
+def sum_unread() -> Iterator[None]:
+    """Meanwhile `_experts` with a residual computes nothing. That ends a layer, whose backward has no use for it."""
+    token = _sum_is_read.set(False)
+    try:
+        yield
+    finally:
+        _sum_is_read.reset(token)
+
+
+def _grouped(*flat: Any) -> Experts:
+    return Experts(Projection(*flat[:3]), Projection(*flat[3:6]), *flat[6:8])
+
+
+def _checked(x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Experts:
+    op = "mxfp4_moe"
+    experts = _grouped(*rest)
+    if x.dim() != 2 or indices.dim() != 2 or experts.down.blocks.dim() != 4:
+        raise ValueError(f"{op}: x must be [tokens, hidden], indices [tokens, top_k] and blocks [E, N, K/32, 16]")
+    if not x.is_floating_point() or indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{op}: x must be float and indices int32 or int64, not {x.dtype} and {indices.dtype}")
+    (tokens, hidden), count, inner = x.shape, experts.down.blocks.shape[0], experts.down.blocks.shape[2] * BLOCK
+    if hidden % BLOCK:
+        raise ValueError(f"{op}: the hidden size must be a multiple of {BLOCK}, not {hidden}")
+    check_shape(op, "indices", indices, (tokens, indices.shape[1]), x)
+    check_shape(op, "weights", weights, indices.shape, x)
+    check_float(op, "weights", weights)
+    for name, layer, n, k in (("gate_up", experts.gate_up, 2 * inner, hidden), ("down", experts.down, hidden, inner)):
+        check_shape(op, f"{name}_blocks", layer.blocks, (count, n, k // BLOCK, BLOCK // 2), x)
+        check_shape(op, f"{name}_scales", layer.scales, (count, n, k // BLOCK), x)
+        check_shape(op, f"{name}_bias", layer.bias, (count, n), x)
+        check_float(op, f"{name}_bias", layer.bias)
+        if not layer.blocks.dtype == layer.scales.dtype == torch.uint8:
+            raise TypeError(f"{op}: {name}_blocks and {name}_scales must be uint8")
+    return experts
+
+
+def _forward(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    adapters: Sequence[LowRank | None] = (None, None),
+    residual: Tensor | None = None,
+    invariant: bool = False,
+) -> Tensor:
+    first, second = (adapter and functools.partial(adapter, invariant=invariant) for adapter in adapters)
+    if has_kernels(x) and indices.numel():
+        from . import kernels
+
+        return kernels.forward(x, indices, weights, experts, (first, second), residual, invariant)
+    with without_autocast(x):
+        out = (on_cpu.forward if cpu.serves(x) else reference.reference)(x, indices, weights, experts, (first, second))
+    return out if residual is None else out.add_(residual)
+
+
+@torch.library.custom_op("gptoss::mxfp4_moe", mutates_args=())
+def mxfp4_moe(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    gate_up_blocks: Tensor,
+    gate_up_scales: Tensor,
+    gate_up_bias: Tensor,
+    down_blocks: Tensor,
+    down_scales: Tensor,
+    down_bias: Tensor,
+    alpha: float,
+    limit: float,
+) -> Tensor:
+    """Each token's weighted sum over its experts of `down(swiglu(gate_up(x)))`, from packed weights.
+
+    x and the result are [T, H]; indices and weights [T, top_k]. An index outside [0, E) adds nothing.
+    gate_up has blocks [E, 2I, H/32, 16], scales [E, 2I, H/32] and bias [E, 2I], gate and up rows alternating.
+    down has blocks [E, H, I/32, 16], scales [E, H, I/32] and bias [E, H].
+    """
+    packed = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias
+    return _forward(x, indices, weights, _checked(x, indices, weights, *packed, alpha, limit))
+
+
+@mxfp4_moe.register_fake
+def _(x: Tensor, *rest: Any) -> Tensor:
+    _checked(x, *rest)
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("gptoss::_mxfp4_moe_backward", mutates_args=())
+def _backward(
+    d_out: Tensor,
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    packed: list[Tensor],
+    alpha: float,
+    limit: float,
+    biases_train: bool,
+    factors: list[Tensor | None],
+    scalings: list[float],
+) -> list[Tensor]:
+    """The gradients of x and the weights, of the biases if they train, and of the factors that there are."""
+    experts, adapters = _grouped(*packed, alpha, limit), by_projection(factors, scalings)
+    with without_autocast(x):
+        return backward.gradients(d_out, x, indices, weights, experts, adapters, biases_train)
+
+
+@_backward.register_fake
+def _(d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, packed: list[Tensor], *rest: Any) -> list[Tensor]:
+    trained = x, weights, *(packed[2::3] if rest[2] else ()), *rest[3]
+    return [tensor.new_empty(tensor.shape) for tensor in trained if tensor is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
+    ctx.save_for_backward(*inputs[:9], *inputs[11:])
+    ctx.scalars, ctx.scalings = inputs[9:11], (0.0, 0.0)
+
+
+def _gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    (x, indices, weights, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    factors, biases_train = tensors[6:], wanted[5] or wanted[8]
+    found = iter(_backward(d_out, x, indices, weights, tensors[:6], *ctx.scalars, biases_train, factors, ctx.scalings))
+    given = True, False, True, *[False, False, biases_train] * 2, False, False, *(f is not None for f in factors)
+    return tuple(next(found) if there else None for there in given)
+
+
+mxfp4_moe.register_autograd(_gradients, setup_context=_save)
+
+
+def _with_residual(x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    *packed, residual, factors, scalings, invariant = rest
+    if residual is not None and not _sum_is_read.get():
+        return residual.new_empty(residual.shape)
+    rows = None if residual is None else residual.reshape(x.shape)
+    out = _forward(x, indices, weights, _grouped(*packed), by_projection(factors, scalings), rows, invariant)
+    return out if residual is None else out.view(residual.shape).detach()  # A caller may write to what is no view.
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, residual, scalings, invariant = arguments
+        _save(ctx, tuple(inputs))
+        ctx.scalings = scalings
+        return _with_residual(*inputs[:11], residual, inputs[11:], scalings, invariant)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, d_out.flatten(0, -2)), d_out if ctx.needs_input_grad[-3] else None, None, None
+
+
+@private_op(
+    lambda x, *rest: x.new_empty((x if rest[10] is None else rest[10]).shape),
+    lambda *arguments: _Experts.apply(*arguments[:11], *arguments[12], arguments[11], *arguments[13:]),
+)
+def experts(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    gate_up_blocks: Tensor,
+    gate_up_scales: Tensor,
+    gate_up_bias: Tensor,
+    down_blocks: Tensor,
+    down_scales: Tensor,
+    down_bias: Tensor,
+    alpha: float,
+    limit: float,
+    residual: Tensor | None,
+    factors: list[Tensor | None],
+    scalings: list[float],
+    invariant: bool,
+) -> Tensor:
+    """`residual + mxfp4_moe(...)`, in the residual's shape. Each projection has two `factors`: a `LowRank`, or None."""
+    packed = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias, alpha, limit
+    _checked(x, indices, weights, *packed)
+    return _with_residual(x, indices, weights, *packed, residual, factors, scalings, invariant)

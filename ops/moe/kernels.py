@@ -1,0 +1,269 @@
+"""Choosing and launching the expert kernels. Nothing here waits for the device."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..launch import dot_precision, launch
+from ..mxfp4 import BLOCK
+from ..target import target_of
+from . import few, staging
+from .many import moe_many_kernel
+from .reference import Addends, Experts, Projection
+from .sorting import TILE_FIELDS, moe_reorder_kernel, moe_sort_kernel, moe_sum_kernel
+from .swiglu_backward import moe_swiglu_backward_kernel
+
+
+class FewTiles(NamedTuple):
+    bands: int  # Of 16 rows, for each program.
+    splits: int  # Warps that share a band's inputs.
+    ahead: int  # How many loads of weights are on their way.
+    registers: int | None = None
+
+
+@dataclass(frozen=True)
+class FewShape:
+    """What the kernels in `few` are compiled for."""
+
+    n: int
+    k: int
+    experts: int
+    top_k: int
+    gated: bool
+    ptx: bool
+    steps: int
+    bands: int
+    splits: int
+    ahead: int
+
+
+class ManyTiles(NamedTuple):
+    rows: int
+    short_rows: int  # A smaller tile for an expert's last routes, or 0.
+    extra_rows: int  # How many more its last tile may take instead.
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What `moe_many_kernel` is compiled for."""
+
+    n: int
+    k: int
+    sharing: int  # Routes for each row of the input.
+    gated: bool
+    transposed: bool
+    bf16_bits: bool
+    tma: bool
+    precision: str
+    rows: int
+    short_rows: int
+    extra_rows: int
+    columns: int
+    depth: int
+
+
+class Routes(NamedTuple):
+    """Routes grouped by expert. See `moe_sort_kernel`."""
+
+    order: Tensor
+    tiles: Tensor
+
+
+class Strides(NamedTuple):
+    """Of the scales."""
+
+    expert: int
+    output: int
+    block: int
+
+
+def few_tiles(single: bool, gated: bool) -> FewTiles:
+    if single:
+        return FewTiles(1, 4, 6) if gated else FewTiles(1, 4, 3)
+    return FewTiles(2, 4, 3)
+
+
+def many_tiles(x: Tensor, load: float) -> ManyTiles:
+    """`load` is the mean number of routes to an expert."""
+    if x.dtype == torch.float32:
+        return ManyTiles(32, 0, 0, 64, 32, 4, 2)
+    if x.dtype != torch.bfloat16 or not target_of(x.device).hopper:
+        return ManyTiles(16, 0, 0, 64, 128, 4, 3) if load <= 16 else ManyTiles(64, 16, 16, 128, 64, 4, 2)
+    if load <= 4:
+        return ManyTiles(16, 0, 0, 64, 256, 4, 3)
+    if load <= 16:
+        return ManyTiles(32, 16, 0, 128, 128, 4, 3)
+    if load <= 192:
+        return ManyTiles(64, 32, 16, 128, 64, 4, 4)
+    return ManyTiles(256, 64, 32, 128, 64, 8, 4)
+
+
+def takes_few_path(x: Tensor, load: float) -> bool:
+    return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 4
+
+
+def sort_routes(indices: Tensor, experts: int, tile_rows: int, extra_rows: int = 0) -> Routes:
+    routes = indices.numel()
+    tiles = min(routes, (routes + experts * (tile_rows - 1)) // tile_rows)
+    order = indices.new_empty(routes, dtype=torch.int32)
+    table = order.new_empty(tiles, TILE_FIELDS.value)
+    block, warps = (256, 2) if routes <= 512 else (4096, 16)
+    launch(
+        moe_sort_kernel, (experts,), indices, order, table, routes, tiles, tile_rows, extra_rows,
+        experts, max(triton.next_power_of_2(experts), 32), block, num_warps=warps,
+    )  # fmt: skip
+    return Routes(order, table)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The few-token kernel loads 16 bytes at a time."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
+def _few(
+    x: Tensor, indices: Tensor, routes: Routes | None, experts: Experts, gated: bool, addend: Tensor | None
+) -> Tensor:
+    layer = experts.gate_up if gated else experts.down
+    (count, n), top_k = layer.bias.shape, indices.shape[1]
+    tiles, out = few_tiles(routes is None, gated), x.new_empty(indices.numel(), n // 2 if gated else n)
+    groups = len(routes.tiles) if routes else top_k
+    steps = triton.cdiv(x.shape[1] // BLOCK, 4 * tiles.splits)
+    tiles = tiles._replace(ahead=min(tiles.ahead, steps * tiles.bands))
+    launch(
+        few.moe_few_kernel if routes else few.moe_single_kernel,
+        (triton.cdiv(n, tiles.bands * few.ROWS.value), groups),
+        x.view(torch.int32), layer.blocks.view(torch.int32), layer.scales, Strides(*layer.scales.stride()), layer.bias,
+        *(routes or (indices,)), out, addend, experts.alpha, experts.limit,
+        FewShape(n, x.shape[1], count, top_k, gated, target_of(x.device).ptx, steps, *tiles[:3]),
+        num_warps=tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
+    )  # fmt: skip
+    return out
+
+
+def many(
+    x: Tensor,
+    routes: Routes,
+    layer: Projection,
+    tiles: ManyTiles,
+    activation: tuple[float, float] | None = None,
+    addend: Tensor | None = None,
+    transposed: bool = False,
+) -> Tensor:
+    """`activation` is SwiGLU's alpha and limit. A transposed product goes from the layer's outputs to its inputs."""
+    target, scales, (count, rows, blocks, _) = target_of(x.device), layer.scales, layer.blocks.shape
+    words, n = (layer.blocks, blocks * BLOCK) if transposed else (layer.blocks.view(torch.int16), rows)
+    out, bits = x.new_empty(len(routes.order), n // 2 if activation else n), x.dtype == torch.bfloat16 and target.ptx
+    # Triton pipelines a load as small as the scales' only through the copy engine.
+    tma = bits and target.hopper and scales.mT.is_contiguous() and scales.data_ptr() % 16 == 0
+    if tma:
+        down, across = (tiles.depth, tiles.columns) if transposed else (tiles.columns, tiles.depth)
+        words = TensorDescriptor.from_tensor(words.view(count * rows, -1), [down, across // 2 // words.element_size()])
+        scales = TensorDescriptor.from_tensor(scales.mT.view(-1).view(count, blocks, rows), [1, across // BLOCK, down])
+    kind = bool(activation), transposed, bits, tma, dot_precision(x.dtype)
+    launch(
+        moe_many_kernel, (triton.cdiv(n, tiles.columns) * len(routes.tiles),),
+        x, words, scales, Strides(*layer.scales.stride()), layer.bias, *routes, out, addend,
+        *(activation or (0.0, 0.0)), Shape(n, x.shape[1], len(out) // len(x), *kind, *tiles[:5]),
+        num_warps=tiles.warps, num_stages=tiles.stages, **({"maxnreg": tiles.registers} if tiles.registers else {}),
+    )  # fmt: skip
+    return out
+
+
+def in_plane_order(x: Tensor) -> Tensor:
+    planes, blocks, step = torch.empty_like(x), x.numel() // BLOCK, 128
+    launch(moe_reorder_kernel, (triton.cdiv(blocks, step),), x, planes, blocks, step)
+    return planes
+
+
+def _in_natural_order(planes: Tensor) -> Tensor:
+    return planes.unflatten(1, (-1, 4, 8)).transpose(2, 3).flatten(1)
+
+
+def sum_routes(results: Tensor, indices: Tensor, weights: Tensor, experts: int, residual: Tensor | None) -> Tensor:
+    (tokens, top_k), width, block = indices.shape, results.shape[1], 1024
+    out = results.new_empty(tokens, width)
+    launch(
+        moe_sum_kernel, (tokens, triton.cdiv(width, block)), results, indices, weights, residual, out,
+        experts, top_k, width, block,
+    )  # fmt: skip
+    return out
+
+
+def dense_experts(experts: Experts) -> Experts:
+    gate_up, down = (Projection(_aligned(p.blocks), p.scales, p.bias.contiguous()) for p in experts[:2])
+    return experts._replace(gate_up=gate_up, down=down)
+
+
+class Plan(NamedTuple):
+    routes: Routes | None  # A single token's need no sorting.
+    tiles: ManyTiles | None  # None for the few-token kernels.
+
+
+def plan(x: Tensor, indices: Tensor, experts: int, load: float, only_many: bool = False) -> Plan:
+    """The kernel for many tokens sums in one order whatever its tiles, so it is the one that is invariant."""
+    if only_many or not takes_few_path(x, load):
+        tiles = many_tiles(x, load)
+        return Plan(sort_routes(indices, experts, tiles.rows, tiles.extra_rows), tiles)
+    return Plan(None if len(x) == 1 else sort_routes(indices, experts, few.COLUMNS.value), None)
+
+
+def run(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    planned: Plan,
+    addends: tuple[Callable[[Tensor], Tensor] | None, ...] = (None, None),
+    residual: Tensor | None = None,
+) -> Tensor:
+    (routes, tiles), (first, second) = planned, addends
+    addend = first(x) if first else None
+    if routes is None or tiles is None:
+        hidden = _few(x, indices, routes, experts, True, addend)
+        results = _few(hidden, indices, routes, experts, False, second(hidden) if second else None)
+    else:
+        hidden = many(in_plane_order(x), routes, experts.gate_up, tiles, (experts.alpha, experts.limit), addend)
+        results = many(hidden, routes, experts.down, tiles, None, second(_in_natural_order(hidden)) if second else None)
+    return sum_routes(results, indices, weights, len(experts.down.bias), residual)
+
+
+def forward(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    addends: Addends,
+    residual: Tensor | None,
+    invariant: bool,
+) -> Tensor:
+    x, indices, weights = _aligned(x), indices.contiguous(), weights.contiguous()
+    load, chosen = indices.numel() / len(experts.down.bias), indices.view(-1)
+    bound = tuple(addend and functools.partial(addend, chosen=chosen) for addend in addends)  # type: ignore[call-arg]
+    experts, indices = staging.on_card(dense_experts(experts), indices)
+    planned = plan(x, indices, len(experts.down.bias), load, invariant)
+    return run(x, indices, weights, experts, planned, bound, None if residual is None else residual.contiguous())
+
+
+def swiglu_backward(
+    before: Tensor, d_hidden: Tensor, d_out: Tensor, indices: Tensor, weights: Tensor, experts: Experts, keep: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As the reference, which always keeps the hidden rows."""
+    d_weights, hidden = torch.empty_like(weights), torch.empty_like(d_hidden) if keep else None
+    launch(
+        moe_swiglu_backward_kernel, (len(before),), before, d_hidden, d_out, experts.down.bias, indices, weights,
+        d_weights, hidden, experts.alpha, experts.limit, len(experts.down.bias), indices.shape[1], d_out.shape[1],
+        d_hidden.shape[1], 1024,
+    )  # fmt: skip
+    return before, d_weights, hidden
