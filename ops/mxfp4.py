@@ -11,6 +11,7 @@ BLOCK = 32
 SCALE_BIAS = 127
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 SIGN_BIT = 8
+SIGN_BITS = 0x88  # Of a byte's two values.
 
 
 def powers(scales: Tensor) -> Tensor:
@@ -26,19 +27,55 @@ def unpack(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.mul_(powers(scales)[..., None]).flatten(-2).to(dtype)
 
 
+def in_blocks(weight: Tensor) -> Tensor:
+    """[..., N, K] as fp32 [..., N, K/32, 32]."""
+    return weight.float().contiguous().unflatten(-1, (-1, BLOCK))
+
+
+def to_blocks(codes: Tensor, negative: Tensor) -> Tensor:
+    """The bytes for values [..., 32], given as places in MAGNITUDES."""
+    nibbles = codes.to(torch.uint8) | negative.to(torch.uint8) * SIGN_BIT
+    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).contiguous()
+
+
+def _encode(values: Tensor, scales: Tensor) -> Tensor:
+    """Right for the blocks that these scales can express."""
+    grid = torch.tensor(MAGNITUDES[:-1], device=values.device)
+    codes = torch.bucketize(values.abs() / powers(scales)[..., None], grid, out_int32=True)
+    return to_blocks(codes, values.signbit())
+
+
 def pack_exactly(weight: Tensor) -> tuple[Tensor, Tensor] | None:
     """Blocks and scales that unpack to `weight` [..., N, K] exactly, or None if there are none."""
     if weight.shape[-1] % BLOCK:
         return None
-    grouped = weight.float().unflatten(-1, (-1, BLOCK))
+    values = in_blocks(weight)
     # The scale that puts a block's largest value in [4, 8) can express whatever a larger scale can.
-    exponents = grouped.abs().amax(-1).view(torch.int32) >> 23
+    exponents = values.abs().amax(-1).view(torch.int32) >> 23
     scales = (exponents - 2).clamp(min=0).to(torch.uint8)
-    magnitudes = (grouped.abs() / powers(scales)[..., None]).contiguous()
-    codes = torch.bucketize(magnitudes, torch.tensor(MAGNITUDES[:-1], device=weight.device), out_int32=True)
-    codes = (codes + SIGN_BIT * grouped.signbit()).to(torch.uint8)
-    blocks = (codes[..., ::2] | codes[..., 1::2] << 4).contiguous()
+    blocks = _encode(values, scales)
     return (blocks, scales) if torch.equal(unpack(blocks, scales, weight.dtype), weight) else None
+
+
+def encoding(blocks: Tensor, scales: Tensor) -> Tensor:
+    """What a block's values leave open, in five bytes: its scale, and the signs, which a sum loses for zeros."""
+    signs = torch.zeros_like(blocks[..., :4])
+    for shift in range(4):
+        signs |= (blocks[..., shift::4] & SIGN_BITS) >> shift
+    return torch.cat([scales[..., None], signs], -1)
+
+
+def recode(blocks: Tensor, scales: Tensor, earlier: Tensor) -> None:
+    """Give each block of the experts [E, ...] its `earlier` encoding, where that leaves its values as they are."""
+    for own_blocks, own_scales, old in zip(blocks, scales, earlier, strict=True):
+        old = old.to(blocks.device)
+        old_scales, signs = old[..., 0], old[..., 1:]
+        values = in_blocks(unpack(own_blocks, own_scales, torch.float32))
+        signs = torch.stack([signs << shift for shift in range(4)], -1).flatten(-2) & SIGN_BITS
+        old_blocks = _encode(values.abs(), old_scales) | signs
+        same = (in_blocks(unpack(old_blocks, old_scales, torch.float32)) == values).all(-1)
+        own_blocks.copy_(old_blocks.where(same[..., None], own_blocks))
+        own_scales.copy_(old_scales.where(same, own_scales))
 
 
 def kernel_layout(scales: Tensor) -> Tensor:
