@@ -1,22 +1,24 @@
-"""Calling the C++ kernels beside this file. Inductor's builder compiles and caches them."""
+"""Calling the C++ kernels beside this file. They take bf16, fp16 and fp32, compute in fp32, and round once.
+
+Each is row-invariant: a row's bits depend neither on the other rows, nor on its place among them, nor on the number of
+threads. None records a gradient.
+"""
 
 import contextvars
 import ctypes
 import functools
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..mxfp4 import BLOCK, powers
+from . import build
 
-SOURCE = "".join(Path(__file__).with_name(name).read_text() for name in ("product.cpp", "attention.cpp"))
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-MOST_DENSE_ROWS = 8  # With more, a processor that has bf16 instructions does better on PyTorch's product.
-MOST_QUERIES = 4
+CODES = {dtype: code for code, dtype in enumerate((*DTYPES, torch.int8, torch.uint8, torch.int64))}
 _wanted = contextvars.ContextVar("wanted", default=True)
 
 
@@ -32,14 +34,10 @@ def left_out() -> Iterator[None]:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    from torch._inductor.codecache import CppCodeCache
-    from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
-
     try:
-        return CppCodeCache.load(SOURCE)  # type: ignore[return-value]
-    except (InvalidCxxCompiler, CppCompileError) as error:
-        cause = str(error).partition("\n")[0]
-        warnings.warn(f"gptoss_compile: C++ does not compile, so the CPU runs far more slowly: {cause}", stacklevel=2)
+        return build.load()
+    except build.BuildError as error:
+        warnings.warn(f"gptoss_compile: without its kernels, the CPU runs far more slowly: {error}", stacklevel=2)
         return None
 
 
@@ -51,58 +49,125 @@ def serves(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in DTYPES and _wanted.get() and is_built()
 
 
-def _are_plain(*tensors: Tensor) -> bool:
-    return all(tensor.is_cpu and tensor.dtype == torch.bfloat16 and tensor.is_contiguous() for tensor in tensors)
+def _is_plain(x: Tensor) -> bool:
+    """A subclass, such as a quantized weight, may have no memory of its own."""
+    return type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu
+
+
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    shape = weight.shape
+    if len(shape) != 2 or not x.dim() or shape[1] != x.shape[-1] or not (_is_plain(weight) and weight.is_contiguous()):
+        return False
+    if bias is not None and not (_is_plain(bias) and bias.shape == (shape[0],) and bias.is_floating_point()):
+        return False
+    return weight.dtype in (x.dtype, torch.float32, torch.int8)
 
 
 def serves_dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    few = x.is_cpu and x.dtype == torch.bfloat16 and x.shape[:-1].numel() <= MOST_DENSE_ROWS
-    if not few or (bias is not None and not (_are_plain(bias) and bias.shape == weight.shape[:1])):
-        return False
-    return _are_plain(weight) and weight.shape[1:] == x.shape[-1:] and x.shape[-1] % BLOCK == 0 and serves(x)
+    return x.is_cpu and _fits(x, weight, bias) and serves(x)
 
 
 def serves_attention(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    few = q.dtype == torch.bfloat16 and q.shape[2] <= MOST_QUERIES and q.shape[3] % BLOCK == 0
-    return few and k.stride() == v.stride() and k.stride(3) == 1 and serves(q)
+    return q.dtype == k.dtype == v.dtype and serves(q)
 
 
-@functools.cache
-def _factors() -> Tensor:
-    return powers(torch.arange(256, device="cpu")) / 512
+def floats(x: Tensor) -> Tensor:
+    """Contiguous, and in a dtype that the kernels read."""
+    if x.dtype in DTYPES:
+        return x.contiguous()
+    if not x.is_floating_point():
+        raise TypeError(f"the CPU kernels need floats here, not {x.dtype}")
+    return x.float().contiguous()
 
 
-def _run(name: str, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
-    pointers = [ctypes.c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in tensors]
-    typed = [ctypes.c_int64(n) if isinstance(n, int) else ctypes.c_double(n) for n in numbers]
-    getattr(_library(), name)(*pointers, *typed, ctypes.c_int64(torch.get_num_threads()))
+def run(name: str, tensors: tuple[Tensor | None, ...], sizes: tuple[int, ...], *reals: float) -> None:
+    """Fills the fields of the kernel's struct in order, which is much quicker than ctypes' conversion of arguments."""
+    words = [torch.get_num_threads()]
+    for tensor in tensors:
+        if tensor is None:
+            words += 0, 0
+        elif tensor.is_cpu and ((address := tensor.data_ptr()) or not tensor.numel()):
+            words += address, CODES[tensor.dtype]
+        else:
+            raise ValueError(f"{name}: a {type(tensor).__name__} on {tensor.device} has no memory on the CPU")
+    if not getattr(_library(), name)(struct.pack(f"{len(words) + len(sizes)}q{len(reals)}d", *words, *sizes, *reals)):
+        raise MemoryError(f"{name}: there is no memory for the kernel's scratch space")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, where `serves_dense`."""
+def _refusal(name: str, **tensors: Tensor | None) -> ValueError:
+    given = ", ".join(f"{key} {x.dtype} {list(x.shape)}" for key, x in tensors.items() if x is not None)
+    return ValueError(f"{name}: the CPU kernel does not take {given}")
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`F.linear`, where `serves_dense`. An int8 weight has `scales` [N]. The result has `dtype`, or else x's."""
+    scaled = weight.dtype != torch.int8 if scales is None else scales.shape == weight.shape[:1]
+    if not (scaled and _fits(x, weight, bias) and x.dtype in DTYPES and (dtype is None or dtype in DTYPES)):
+        raise _refusal("linear", x=x, weight=weight, bias=bias, scales=scales)
     rows, (outputs, inputs) = x.shape[:-1], weight.shape
-    out = x.new_empty(*rows, outputs)
-    _run("dense", (x.contiguous(), weight, bias, out), rows.numel(), outputs, inputs // BLOCK)
+    out = x.new_empty((*rows, outputs), dtype=dtype)
+    scales, bias = None if scales is None else floats(scales), None if bias is None else floats(bias)
+    run("linear", (x.contiguous(), weight, scales, bias, out), (rows.numel(), outputs, inputs))
     return out
+
+
+def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The normed sum, and the sum. Without a residual, that is x."""
+    shape = x.shape
+    matched = residual is None or (residual.shape == shape and residual.dtype in DTYPES)
+    if not (matched and shape and weight.shape == (shape[-1],) and x.dtype in DTYPES):
+        raise _refusal("add_rms_norm", x=x, residual=residual, weight=weight)
+    dense, total = x.contiguous(), None
+    if residual is not None:
+        total = torch.empty_like(dense, dtype=None if residual.dtype == x.dtype else torch.float32)
+        residual = residual.contiguous()
+    normed = torch.empty_like(dense if total is None else total)
+    run("add_rms_norm", (dense, residual, floats(weight), normed, total), (shape[:-1].numel(), shape[-1]), eps)
+    return normed, x if total is None else total
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on x [B, L, heads * D], with cos and sin [B or 1, L, D / 2]."""
+    (batch, length, width), (tables, positions, half) = x.shape, cos.shape
+    matched = tables in (1, batch) and positions == length and sin.shape == cos.shape
+    if not (matched and half and width % (2 * half) == 0 and x.dtype in DTYPES):
+        raise _refusal("rotate", x=x, cos=cos, sin=sin)
+    out = torch.empty_like(x := x.contiguous())
+    run("rotate", (x, floats(cos), floats(sin), out), (batch * length, tables * length, width // (2 * half), half))
+    return out
+
+
+def top_k_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """The softmax of each row's best logits, and their indices. The best is first, and a tie goes to the lower."""
+    rows, experts = logits.shape[:-1], logits.shape[-1]
+    if not (0 <= top_k <= experts and logits.dtype in DTYPES):
+        raise _refusal(f"top_k_softmax of {top_k}", logits=logits)
+    weights, indices = logits.new_empty((*rows, top_k)), logits.new_empty((*rows, top_k), dtype=torch.int64)
+    run("top_k_softmax", (logits.contiguous(), weights, indices), (rows.numel(), experts, top_k))
+    return weights, indices
+
+
+def _by_query(bounds: Tensor, shape: tuple[int, int]) -> Tensor:
+    return (bounds if bounds.shape == shape else bounds.expand(shape)).long().contiguous()
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, start: Tensor, end: Tensor, out: Tensor
 ) -> None:
-    """`sink_attention` for what `Mask.ranges` gives, where `serves_attention`. `out` lies as [B, L, H, D]."""
-    (batch, heads, queries, size), kv_heads = q.shape, k.shape[1]
-    small = (x.contiguous() for x in (sinks.float(), start, end))
-    tensors = q.transpose(1, 2).contiguous(), k, v, *small, out
-    _run("attention", tensors, float(scale), batch, queries, kv_heads, heads // kv_heads, size, *k.stride()[:3])
+    """`sink_attention` for what `Mask.ranges` gives, where `serves_attention`. `out` lies as [B, L, H, D].
 
-
-def packed_linear(x: Tensor, chosen: Tensor, blocks: Tensor, scales: Tensor, bias: Tensor, terms: int) -> Tensor:
-    """Each row of x through its expert's layer, in fp32. `chosen` is sorted, int64 and in range.
-
-    The inputs keep 15 bits for each of the `terms`.
+    A query's bits depend on the keys that it sees and on their order, but not on where they lie.
     """
-    x = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    out = x.new_empty(len(x), terms, bias.shape[1])
-    tensors = x, chosen, blocks.contiguous(), scales, _factors(), out
-    _run("packed", tensors, *out.shape, scales.shape[2], *scales.stride())
-    return (out.sum(1) if terms > 1 else out[:, 0]).add_(bias.index_select(0, chosen))
+    (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    matched = k.shape == v.shape == (batch, kv_heads, keys, size) and kv_heads and heads % kv_heads == 0
+    laid = out.is_contiguous() and out.shape[:2] == (batch, queries) and out.numel() == q.numel()
+    laid = laid or (out.shape == q.shape and out.transpose(1, 2).is_contiguous())
+    typed = q.dtype == k.dtype == v.dtype and q.dtype in DTYPES and out.dtype in DTYPES
+    if not (matched and laid and typed and sinks.shape == (heads,)):
+        raise _refusal("attention", q=q, k=k, v=v, sinks=sinks, out=out)
+    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    tensors = q, k, v, floats(sinks), _by_query(start, (batch, queries)), _by_query(end, (batch, queries)), out
+    strides = *q.stride()[:3], *k.stride()[:3], *v.stride()[:3]
+    run("attention", tensors, (batch, queries, keys, kv_heads, heads // kv_heads, size, *strides), scale)

@@ -1,30 +1,72 @@
-"""The experts on the C++ kernel."""
+"""The experts on the C++ kernels. A token's bits do not depend on the other tokens."""
 
-import bisect
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..cpu import packed_linear
-from .reference import Experts, swiglu
+from ..cpu import DTYPES, floats, run
+from ..mxfp4 import BLOCK
+from .reference import Experts, Projection
 
-CHUNK = 1024  # Tokens. Each takes about 300 kB of scratch memory at gpt-oss's width.
+CHUNK = 1024  # Tokens. Each takes about 200 kB of scratch memory at gpt-oss's width.
+# From rows [R, K] in x's dtype and their experts [R], which are sorted, what to add to a product: fp32 [R, N].
+Addend = Callable[[Tensor, Tensor], Tensor]
+Addends = tuple[Addend | None, Addend | None]
 
 
-def _chunk(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+def product(x: Tensor, sources: Tensor | None, chosen: Tensor, layer: Projection, terms: int) -> Tensor:
+    """The rows `sources` of x, or all, each through its expert's layer, in fp32. `chosen` is sorted and in range.
+
+    Each block of inputs keeps 15 bits for each of the `terms`, counted from its largest.
+    """
+    blocks, scales, bias = layer
+    rows, (_, outputs, count) = chosen.shape[0], scales.shape
+    out = x.new_empty((rows, outputs), dtype=torch.float32)
+    tensors = x.contiguous(), sources, chosen, blocks.contiguous(), scales, floats(bias), out
+    run("packed", tensors, (rows, terms, outputs, count, *scales.stride()))
+    return out
+
+
+def _chunk(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, addends: Addends, out: Tensor) -> None:
     gate_up, down, alpha, limit = experts
-    chosen, order = indices.flatten().long().sort()
-    listed = chosen.tolist()
-    routed = slice(bisect.bisect_left(listed, 0), bisect.bisect_left(listed, len(down.bias)))
-    chosen, order = chosen[routed], order[routed]
-    token, terms = order // indices.shape[1], x.element_size() // 2
-    hidden = swiglu(packed_linear(x.index_select(0, token), chosen, *gate_up, terms), alpha, limit)
-    results = packed_linear(hidden, chosen, *down, terms)
-    return results.new_zeros(x.shape).index_add_(0, token, results.mul_(weights.take(order)[:, None])).to(x.dtype)
+    (tokens, top_k), terms, (count, width, inner) = indices.shape, x.element_size() // 2, down.scales.shape
+    routes = x.new_empty((3, tokens * top_k), dtype=torch.int64)
+    run("sort_routes", (indices.long().contiguous(), routes), (tokens * top_k, top_k, count))
+    chosen, sources, rows_of = routes.unbind()
+    rows = tokens * top_k - chosen.tolist().count(-1)
+    if rows < tokens * top_k:
+        chosen, sources = chosen[:rows], sources[:rows]
+    before = product(x, sources, chosen, gate_up, terms)
+    if addends[0] and rows:
+        before += addends[0](x.index_select(0, sources), chosen)
+    hidden = before.new_empty((rows, inner * BLOCK))
+    run("swiglu", (before, hidden), (rows, inner * BLOCK), alpha, limit)
+    del before
+    results = product(hidden, None, chosen, down, terms)
+    if addends[1] and rows:
+        results += addends[1](hidden.to(x.dtype), chosen)
+    run("combine", (results, rows_of, floats(weights), out), (tokens, top_k, width))
 
 
-def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    if len(x) <= CHUNK:
-        return _chunk(x, indices, weights, experts)
-    chunks = zip(*(tensor.split(CHUNK) for tensor in (x, indices, weights)), strict=True)
-    return torch.cat([_chunk(x, indices, weights, experts) for x, indices, weights in chunks])
+def _fits(layer: Projection, count: int, outputs: int, inputs: int) -> bool:
+    blocks, scales, bias = layer
+    shape = count, outputs, inputs // BLOCK
+    shaped = blocks.shape == (*shape, BLOCK // 2) and scales.shape == shape and bias.shape == shape[:2]
+    return shaped and inputs % BLOCK == 0 and blocks.dtype == scales.dtype == torch.uint8
+
+
+def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, addends: Addends = (None, None)) -> Tensor:
+    """`mxfp4_moe`. The addends are for the gate_up and the down product."""
+    (tokens, width), (count, _, blocks) = x.shape, experts.down.scales.shape
+    fit = _fits(experts.gate_up, count, 2 * blocks * BLOCK, width) and _fits(experts.down, count, width, blocks * BLOCK)
+    if not (fit and x.dtype in DTYPES and weights.shape == indices.shape and indices.shape[0] == tokens):
+        raise ValueError(f"mxfp4_moe: x {x.dtype} {list(x.shape)} does not fit the routes or the experts")
+    out = x.new_empty((tokens, width))
+    if tokens <= CHUNK:
+        _chunk(x, indices, weights, experts, addends, out)
+        return out
+    for first in range(0, tokens, CHUNK):
+        some = slice(first, first + CHUNK)
+        _chunk(x[some], indices[some], weights[some], experts, addends, out[some])
+    return out

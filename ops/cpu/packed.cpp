@@ -1,0 +1,270 @@
+// Rows of inputs times their experts' MXFP4 weights.
+//
+// Widening nibbles to floats takes longer than reading them, so the products are of bytes. Each block of 32 inputs
+// becomes 16-bit integers times a power of two, and each integer two signed bytes. A block's sum is exact, and blocks
+// are added in order in fp32. A lane is an output, and one loop serves any number of rows.
+
+namespace {
+
+constexpr int BLOCK = 32, BLOCK_BYTES = 16, QUADS = BLOCK / 4;
+constexpr int PACKED_BAND = 64;   // A task's outputs, whose scales for a block fill a cache line.
+constexpr int PACKED_GROUP = 32;  // A task's rows, whose inputs stay in L2.
+constexpr int OFFSET = 12;        // A code is twice its weight plus this, since one side of a product has no sign.
+
+using Shorts = VectorOf<int16_t, 2 * LANES>::type;
+using Wrapping = VectorOf<uint16_t, 2 * LANES>::type;
+using Bytes = VectorOf<int8_t, 4 * LANES>::type;
+
+// Adds the products of each lane's four codes and four digits: to the lane with VNNI, and otherwise to its two halves.
+// A half may wrap on the way, but what a block leaves in it is at most 16 * 12 * 128.
+INLINE Words dot(Words acc, Words codes, Words digits) {
+#if defined(VNNI) && defined(AVX512)
+    return Words(_mm512_dpbusd_epi32(__m512i(acc), __m512i(codes), __m512i(digits)));
+#elif defined(VNNI)
+    return Words(_mm256_dpbusd_avx_epi32(__m256i(acc), __m256i(codes), __m256i(digits)));
+#else
+#if defined(AVX512)
+    const Wrapping pairs = Wrapping(_mm512_maddubs_epi16(__m512i(codes), __m512i(digits)));
+#elif defined(AVX2)
+    const Wrapping pairs = Wrapping(_mm256_maddubs_epi16(__m256i(codes), __m256i(digits)));
+#else
+    const Shorts even = Shorts(Wrapping(digits) << 8) >> 8, odd = Shorts(digits) >> 8;
+    const Wrapping pairs = Wrapping((Shorts(codes) & 255) * even + (Shorts(codes) >> 8) * odd);
+#endif
+    return Words(Wrapping(acc) + pairs);
+#endif
+}
+
+// What `dot` has summed in each lane, times FACTOR.
+template <int FACTOR>
+INLINE Ints summed(Words acc) {
+#if defined(VNNI)
+    return Ints(acc) * FACTOR;
+#elif defined(AVX512)
+    return Ints(_mm512_madd_epi16(__m512i(acc), _mm512_set1_epi16(FACTOR)));
+#elif defined(AVX2)
+    return Ints(_mm256_madd_epi16(__m256i(acc), _mm256_set1_epi16(FACTOR)));
+#else
+    return ((Ints(acc << 16) >> 16) + (Ints(acc) >> 16)) * FACTOR;
+#endif
+}
+
+// For the low nibble of each byte.
+INLINE Words codes_of(Words nibbles) {
+    nibbles &= 0x0f0f0f0f;
+#if defined(AVX2) || defined(AVX512)
+    const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+#endif
+#if defined(AVX512)
+    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), __m512i(nibbles)));
+#elif defined(AVX2)
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(nibbles)));
+#else
+    const Bytes size = Bytes(nibbles) & 7, negative = Bytes(nibbles) > 7;
+    const Bytes doubled = size + ((size - 4) & (size > 4)) + (2 & (size == 7));
+    return Words((doubled ^ negative) - negative + OFFSET);
+#endif
+}
+
+// One block from each of LANES / 4 places.
+INLINE Words gathered(const char* from, int64_t stride) {
+#if defined(AVX512)
+    __m512i all = _mm512_castsi128_si512(load<__m128i>(from));
+    all = _mm512_inserti32x4(all, load<__m128i>(from + stride), 1);
+    all = _mm512_inserti32x4(all, load<__m128i>(from + 2 * stride), 2);
+    return Words(_mm512_inserti32x4(all, load<__m128i>(from + 3 * stride), 3));
+#elif defined(AVX2)
+    return Words(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(from)), load<__m128i>(from + stride), 1));
+#else
+    return load<Words>(from);
+#endif
+}
+
+// Within each four lanes, takes runs of RUN from a and b in turn, starting at lane FROM.
+template <int RUN, int FROM>
+constexpr int zipped(int lane) {
+    return lane / 4 * 4 + FROM + (RUN == 1 ? lane % 4 / 2 : lane % 2) + lane / RUN % 2 * LANES;
+}
+
+// A block of LANES outputs, one to a lane. Of each eight inputs, the even ones make a quad and the odd ones the next.
+INLINE void unpack(const char* from, int64_t stride, Words (&codes)[QUADS]) {
+    Words rows[4];
+    UNROLLED for (int n = 0; n < 4; n++) rows[n] = gathered(from + n * stride, 4 * stride);
+    const Words a = shuffled<zipped<1, 0>>(rows[0], rows[1]), b = shuffled<zipped<1, 0>>(rows[2], rows[3]);
+    const Words c = shuffled<zipped<1, 2>>(rows[0], rows[1]), d = shuffled<zipped<1, 2>>(rows[2], rows[3]);
+    const Words columns[] = {shuffled<zipped<2, 0>>(a, b), shuffled<zipped<2, 2>>(a, b), shuffled<zipped<2, 0>>(c, d),
+                             shuffled<zipped<2, 2>>(c, d)};
+    UNROLLED for (int at = 0; at < 4; at++) {
+        codes[2 * at] = codes_of(columns[at]);
+        codes[2 * at + 1] = codes_of(columns[at] >> 4);
+    }
+}
+
+// As `powers` in mxfp4.py.
+INLINE Floats powers(const uint8_t* scales) {
+#if defined(AVX512)
+    const Ints bytes = Ints(_mm512_cvtepu8_epi32(load<__m128i>(scales)));
+#elif defined(AVX2)
+    const Ints bytes = Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)scales)));
+#else
+    const Ints bytes = __builtin_convertvector(load<VectorOf<uint8_t>::type>(scales), Ints);
+#endif
+    const Ints bits = bytes << 23, least = Ints{} + (1 << 22);
+    return Floats(bits > least ? bits : least);
+}
+
+// One byte of each of a block's integers.
+struct Digits {
+    int8_t quads[QUADS][4];
+    uint32_t start;  // What `dot` starts from, to cancel the codes' offset.
+
+    void set(const Ints* values) {
+        int32_t sums[2] = {};
+        UNROLLED for (int quad = 0; quad < QUADS; quad++)
+            UNROLLED for (int at = 0; at < 4; at++)
+                sums[at / 2] += quads[quad][at] = ((const int32_t*)values)[quad / 2 * 8 + quad % 2 + 2 * at];
+#ifdef VNNI
+        start = -OFFSET * (sums[0] + sums[1]);
+#else
+        start = uint16_t(-OFFSET * sums[0]) | uint32_t(-OFFSET * sums[1]) << 16;
+#endif
+    }
+
+    INLINE Words times(const Words (&codes)[QUADS]) const {
+        Words acc = Words{} + start;
+        UNROLLED for (int quad = 0; quad < QUADS; quad++)
+            acc = dot(acc, codes[quad], Words{} + load<uint32_t>(quads[quad]));
+        return acc;
+    }
+};
+
+// An input is (256 * high - low) * 2 * half_unit. That holds bf16 values down to 1/128 of the largest exactly.
+struct Block {
+    Digits high, low;
+    float half_unit;  // If an input is not finite, nor is this, or any result of the row.
+
+    // Leaves in `x` what the integers could not hold.
+    void take(Floats* x) {
+        constexpr int PARTS = BLOCK / LANES;
+        Words sizes = Words{} + (16 << 23);
+        for (int part = 0; part < PARTS; part++) {
+            const Words size = Words(x[part]) & 0x7fffffff;
+            sizes = size > sizes ? size : sizes;
+        }
+        int64_t largest = 0;
+        for (int lane = 0; lane < LANES; lane++) largest = max(largest, sizes[lane]);
+        const uint32_t power = min(largest + 0xffff, 0x7f800000) & 0x7f800000;  // Two digits reach 255 * 128.
+        const float unit = load<float>(&power) * 0x1p-14f, inverse = 1 / unit;
+        Ints highs[PARTS], lows[PARTS];
+        for (int part = 0; part < PARTS; part++) {
+            const Floats shifted = x[part] * inverse + ROUNDER;
+            const Ints whole = Ints(Words(shifted) << 16) >> 16;
+            highs[part] = (whole + 127) >> 8;
+            lows[part] = highs[part] * 256 - whole;
+            x[part] -= (shifted - ROUNDER) * unit;
+        }
+        high.set(highs), low.set(lows), half_unit = unit / 2;
+    }
+};
+
+// LANES outputs for `rows` rows. x is [blocks][rows] and scales [blocks][PACKED_BAND].
+void multiply(const char* weight, const uint8_t* scales, int64_t blocks, const Block* x, int64_t rows, Floats* acc) {
+    const int64_t stride = blocks * BLOCK_BYTES;
+    const char* ahead = weight + LANES * stride;
+    for (int64_t row = 0; row < rows; row++) acc[row] = Floats{};
+    for (int64_t block = 0; block < blocks; block++, weight += BLOCK_BYTES, scales += PACKED_BAND) {
+        UNROLLED for (int line = 0; line < LANES * BLOCK_BYTES / LINE; line++, ahead += LINE) __builtin_prefetch(ahead);
+        Words codes[QUADS];
+        unpack(weight, stride, codes);
+        const Floats scale = powers(scales);
+        for (int64_t row = 0; row < rows; row++, x++) {
+            const Ints sum = summed<256>(x->high.times(codes)) - summed<1>(x->low.times(codes));
+            acc[row] = fma(__builtin_convertvector(sum, Floats) * x->half_unit, scale, acc[row]);
+        }
+    }
+}
+
+// Row r of out [rows, outputs] is row `sources[r]` of x, or row r, through the expert `chosen[r]`. Those are sorted.
+// Each input is the sum of `terms` integers. The three strides are the scales'.
+struct Packed : Kernel {
+    Array x, sources, chosen, weight, scales, bias, out;
+    int64_t rows, terms, outputs, blocks, expert_stride, output_stride, block_stride;
+
+    struct Group {
+        int64_t row, count;  // Adjacent rows of one expert.
+    };
+
+    int64_t split(Group* groups) const {
+        int64_t count = 0;
+        for (int64_t row = 0, end = 0; row < rows; row += groups[count++].count) {
+            while (end < rows && chosen.integer(end) == chosen.integer(row)) end++;
+            groups[count] = {row, ceil_div(end - row, ceil_div(end - row, PACKED_GROUP / terms))};
+        }
+        return count;
+    }
+
+    // `in` is [blocks][rows][terms].
+    void take(Group group, Block* in, Floats* wide) const {
+        for (int64_t at = 0; at < group.count; at++) {
+            const int64_t row = sources.data ? sources.integer(group.row + at) : group.row + at;
+            x.read(row * blocks * BLOCK, blocks * BLOCK, wide);
+            for (int64_t block = 0; block < blocks; block++)
+                for (int64_t term = 0; term < terms; term++)
+                    in[(block * group.count + at) * terms + term].take(wide + block * BLOCK / LANES);
+        }
+    }
+
+    // Where they lie, each of an output's scales is on another page.
+    void gather_scales(int64_t expert, int64_t first, int64_t width, uint8_t* to) const {
+        const char* from = scales.data + expert * expert_stride + first * output_stride;
+        for (int64_t block = 0; block < blocks; block++, from += block_stride, to += PACKED_BAND) {
+            __builtin_prefetch(from + 2 * PACKED_BAND * output_stride, 0, 2);
+            if (output_stride == 1 && width == PACKED_BAND)
+                std::memcpy(to, from, PACKED_BAND);
+            else
+                for (int64_t n = 0; n < PACKED_BAND; n++) to[n] = from[min(n, width - 1) * output_stride];
+        }
+    }
+
+    void band(Group group, const Block* in, int64_t first, Floats* scratch) const {
+        constexpr int PANELS = PACKED_BAND / LANES;
+        const int64_t expert = chosen.integer(group.row), width = min(PACKED_BAND, outputs - first);
+        const int64_t stride = blocks * BLOCK_BYTES;
+        uint8_t* near = (uint8_t*)scratch;
+        Floats acc[PANELS][PACKED_GROUP], offsets[PANELS], results[PANELS];
+        gather_scales(expert, first, width, near);
+        for (int64_t n = 0; n < width; n += LANES) {
+            const char* from = weight.data + (expert * outputs + first + n) * stride;
+            if (width - n < LANES)  // The lanes past the last output must have something to read.
+                from = (char*)std::memcpy(near + blocks * PACKED_BAND, from, (width - n) * stride);
+            multiply(from, near + n, blocks, in, group.count * terms, acc[n / LANES]);
+        }
+        bias.read(expert * outputs + first, width, offsets);
+        for (int64_t row = 0; row < group.count; row++) {
+            for (int64_t panel = 0; panel < vectors_of(width); panel++) {
+                results[panel] = offsets[panel];
+                for (int64_t term = 0; term < terms; term++) results[panel] += acc[panel][row * terms + term];
+            }
+            out.write((group.row + row) * outputs + first, width, results);
+        }
+    }
+
+    bool run() const {
+        const Scratch<Group> groups(rows);
+        const Scratch<Block> in(rows * terms * blocks);
+        if (!groups.data || !in.data) return false;
+        const int64_t count = split(groups.data), bands = ceil_div(outputs, PACKED_BAND), size = rows * blocks * BLOCK;
+        auto inputs_of = [&](int64_t group) { return in.data + groups.data[group].row * terms * blocks; };
+        auto lay = [&](int64_t group, Floats* wide) { take(groups.data[group], inputs_of(group), wide); };
+        auto product = [&](int64_t task, Floats* scratch) {
+            band(groups.data[task / bands], inputs_of(task / bands), task % bands * PACKED_BAND, scratch);
+        };
+        const int64_t bytes = blocks * (PACKED_BAND + LANES * BLOCK_BYTES);
+        return parallel(count, 32 * size, blocks * BLOCK / LANES, lay) &&
+               parallel(count * bands, size * outputs, bytes / sizeof(Floats), product);
+    }
+};
+
+}  // namespace
+
+EXPORT(packed, Packed)
