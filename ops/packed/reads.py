@@ -23,7 +23,7 @@ def read(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op in (aten.detach.default, aten.alias.default):
             with _as_mode_of(first):
                 alias = packed.Packed(first.blocks, first.scales, first.dtype)
-            return return_and_correct_aliasing(op, args, kwargs, alias)
+            return return_and_correct_aliasing(op, args, kwargs, alias) if is_traced(first) else alias
         if op in (aten.clone.default, aten._to_copy.default):
             like = op(first.blocks.new_empty((0, 0, 0), dtype=first.dtype), *args[1:], **kwargs)
             if like.is_floating_point():
