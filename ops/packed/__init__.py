@@ -136,10 +136,20 @@ class Packed(Expandable):
 class PackedView(Expandable):
     """Any view of packed experts that is not itself a run of whole experts. It is copied and saved as a plain tensor."""
 
-    def __new__(cls, experts: Packed, like: Tensor, offset: int) -> Any:
-        self = cls._make_wrapper_subclass(cls, like.shape, like.stride(), offset, dtype=like.dtype, device=experts.device)
+    def __new__(cls, experts: Packed, shape: Any, strides: Any, offset: int, dtype: torch.dtype) -> Any:
+        self = cls._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=experts.device)
         self.experts = experts
         return self
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, torch.dtype]]:
+        return ["experts"], (self.storage_offset(), self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Packed], rest: Any, shape: Any, strides: Any) -> "PackedView":
+        return PackedView(inner["experts"], shape, strides, *rest)
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.experts._stable_hash_for_caching(), self.shape, self.stride(), self.__tensor_flatten__()))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.dense())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import mxfp4, packed
@@ -31,6 +31,11 @@ def read(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 return packed.Packed(blocks, scales, like.dtype)
         if op is aten.split.Tensor:  # How FSDP shards a parameter. It would keep the expanded pieces.
             raise RuntimeError(NO_SPLIT)
+    if op.is_view and isinstance(first, packed.Expandable):
+        with _disable_current_modes():
+            whole = torch.empty(first.experts.shape, dtype=first.experts.dtype, device="meta")
+            shaped = op(first.within(whole), *args[1:], **kwargs)
+        return tree_map_only(Tensor, lambda like: _view(first, like), shaped)
     if not is_traced(args) and (result := _without_expanding(op, args, kwargs)) is not None:
         return result
     args, kwargs = expanded((args, kwargs))
@@ -42,7 +47,7 @@ def expanded(tree: Any) -> Any:
 
 
 def is_traced(tree: Any) -> bool:
-    """A compiler has already made views and writes into plain reads, whose results it takes to be dense."""
+    """Whether a compiler is tracing, so that there are no values to look at."""
     return any(isinstance(x, packed.Expandable) and is_fake(x.experts.blocks) for x in tree_leaves(tree))
 
 
@@ -55,11 +60,6 @@ def _without_expanding(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first, *rest = args
     if op in (aten.cat.default, aten.stack.default):
         return _joined(op is aten.stack.default, *args)
-    if not isinstance(first, packed.Expandable):
-        return None
-    if op.is_view:
-        shaped = first.within(torch.empty(first.experts.shape, dtype=first.experts.dtype, device="meta"))
-        return tree_map_only(Tensor, lambda like: _view(first, like), op(shaped, *rest, **kwargs))
     if not isinstance(first, packed.Packed):
         return None
     if op is aten.index.Tensor and len(rest[0]) == 1 and rest[0][0].dim() == 1:
@@ -85,7 +85,7 @@ def _view(base: "packed.Expandable", like: Tensor) -> Tensor:
     reached = slice(first, last + 1, like.stride(0) // size if run else 1)
     with _as_mode_of(base):
         experts = packed.Packed(source.blocks[reached], source.scales[reached], source.dtype)
-        return experts if run else packed.PackedView(experts, like, offset % size if like.numel() else 0)
+        return experts if run else packed.PackedView(experts, like.shape, like.stride(), offset % size, like.dtype)
 
 
 def _selected(weight: "packed.Packed", select: Any) -> Tensor:

@@ -27,8 +27,7 @@ MOVES_BYTES = [
     "w[1::2] = 0",
     "w[[0, 2]] = 0",
     "w[[0, 1]] = w[[1, 0]]",
-    "w[keep] = w[1]",
-    "w[mask] = 0",
+    "w[keep] = w[1:2].clone()",
     "w.index_fill_(0, keep, 0)",
     "w.index_copy_(0, keep, w[3:].clone())",
     "w.data[3] = 0",
@@ -54,6 +53,7 @@ MOVES_BYTES = [
 ]
 EXPERT_BY_EXPERT = [
     "w[3] *= 0",
+    "w[mask] = 0",
     "w[3].data *= 2",
     "w.data *= 0.5",
     "w.neg_()",
