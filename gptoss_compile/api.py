@@ -99,17 +99,18 @@ def from_pretrained(
     loss_only: bool = False,
     **transformers_arguments: Any,
 ) -> Any:
-    """Load a gpt-oss causal LM, keeping MXFP4 experts packed, and `optimize` it with these options."""
+    """Load a gpt-oss model, keeping MXFP4 experts packed, and `optimize` it with these options."""
     chosen = options.checked(experts, strict, disable, dump_dir, loss_only)
     # Our ops take the place of these implementations, so they need not be installed or fetched.
     attention = transformers_arguments.pop("attn_implementation", None)
     transformers_arguments.pop("experts_implementation", None)
     wants_info = transformers_arguments.pop("output_loading_info", False)
-    model, info = loading.load(name_or_path, attn_implementation=ATTENTION_IMPLEMENTATION, **transformers_arguments)
+    transformers_arguments["attn_implementation"] = ATTENTION_IMPLEMENTATION
+    model, info = loading.load(name_or_path, stays_packed=experts != "dense", **transformers_arguments)
     if experts == "dense":
-        weights.unpack(model.model, weights.keys(model.model))
-    original = required_state(optimize(model, **vars(chosen)).model).original
-    original.attention, original.trainable = attention or original.attention, weights.keys(model.model)
+        weights.unpack(model.base_model, weights.keys(model.base_model))
+    original = required_state(optimize(model, **vars(chosen)).base_model).original
+    original.attention, original.trainable = attention or original.attention, weights.keys(model.base_model)
     return (model, info) if wants_info else model
 
 

@@ -21,7 +21,7 @@ def powers(scales: Tensor) -> Tensor:
 
 def unpack(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight as [..., N, K]."""
-    values = torch.tensor([*MAGNITUDES, *(-m for m in MAGNITUDES)], device=blocks.device)
+    values = torch.tensor([*MAGNITUDES, *(-m for m in MAGNITUDES)], dtype=torch.float32, device=blocks.device)
     pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], -1)
     weight = torch.nn.functional.embedding(blocks.int(), pairs).flatten(-2)
     return weight.mul_(powers(scales)[..., None]).flatten(-2).to(dtype)
@@ -45,14 +45,18 @@ def _encode(values: Tensor, scales: Tensor) -> Tensor:
     return to_blocks(codes, values.signbit())
 
 
+def finest_scales(values: Tensor) -> Tensor:
+    """Those that put each block's largest value in [4, 8). They can express whatever a larger scale can."""
+    exponents = values.abs().amax(-1).view(torch.int32) >> 23
+    return (exponents - 2).clamp(min=0).to(torch.uint8)
+
+
 def pack_exactly(weight: Tensor) -> tuple[Tensor, Tensor] | None:
     """Blocks and scales that unpack to `weight` [..., N, K] exactly, or None if there are none."""
     if weight.shape[-1] % BLOCK:
         return None
     values = in_blocks(weight)
-    # The scale that puts a block's largest value in [4, 8) can express whatever a larger scale can.
-    exponents = values.abs().amax(-1).view(torch.int32) >> 23
-    scales = (exponents - 2).clamp(min=0).to(torch.uint8)
+    scales = finest_scales(values)
     blocks = _encode(values, scales)
     return (blocks, scales) if torch.equal(unpack(blocks, scales, weight.dtype), weight) else None
 

@@ -6,9 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
+from ..ops import mxfp4
 from ..ops.packed import Packed
 from ..passes.experts import WEIGHTS
 from .sharding import as_whole, is_sliced, own_slice
+
+ENCODING = "_mxfp4_encoding"  # On an unpacked parameter, so that packing it again gives the checkpoint's bytes.
 
 
 def experts_of(backbone: nn.Module) -> list[Any]:
@@ -36,6 +39,8 @@ def converted(backbone: nn.Module, convert: Callable[[Tensor], Packed | None]) -
         plain = type(weight) is nn.Parameter and not weight.is_meta  # Not under FSDP, parametrized or offloaded.
         if not (plain or is_sliced(experts)) or (packed := convert(own_slice(weight.detach()))) is None:
             return None
+        if (earlier := getattr(weight, ENCODING, None)) is not None and earlier.shape[:-1] == packed.scales.shape:
+            mxfp4.recode(packed.blocks, packed.scales, earlier)
         results[key] = packed
     return results
 
@@ -57,7 +62,10 @@ def unpack(backbone: nn.Module, trainable: set[str]) -> None:
         if isinstance(weight := getattr(experts, name), Packed):
             bias = getattr(experts, f"{name}_bias")
             trains = key in trainable and bias.requires_grad
-            setattr(experts, name, nn.Parameter(as_whole(weight.dense(), bias), requires_grad=trains))
+            dense = nn.Parameter(as_whole(weight.dense(), bias), requires_grad=trains)
+            if not weight.is_meta:
+                setattr(dense, ENCODING, mxfp4.encoding(weight.blocks, weight.scales).cpu())
+            setattr(experts, name, dense)
 
 
 def move(experts: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

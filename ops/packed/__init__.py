@@ -134,7 +134,7 @@ class Packed(Expandable):
 
 
 class PackedView(Expandable):
-    """Any view of packed experts that is not itself a run of whole experts. It is copied and saved as a plain tensor."""
+    """Any view of packed experts that is not a run of whole experts. It is copied and saved as a plain tensor."""
 
     def __new__(cls, experts: Packed, shape: Any, strides: Any, offset: int, dtype: torch.dtype) -> Any:
         self = cls._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=experts.device)

@@ -66,7 +66,10 @@ def _without_expanding(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _selected(first, lambda part: op(part, *rest))
     if op is aten.index_select.default and rest[0] in (0, -3):
         return _selected(first, lambda part: op(part, 0, rest[1]))
-    if op is aten.zeros_like.default and (like := op(first.blocks.new_empty(0, dtype=first.dtype), **kwargs)).is_floating_point():
+    if (
+        op is aten.zeros_like.default
+        and (like := op(first.blocks.new_empty(0, dtype=first.dtype), **kwargs)).is_floating_point()
+    ):
         return packed.Packed(*(op(part, device=like.device) for part in (first.blocks, first.scales)), like.dtype)
     if op.__name__.startswith("new_") or "_like." in op.__name__:  # These take no values.
         return op(first.blocks.new_empty((), dtype=first.dtype).expand(first.shape), *expanded(rest), **kwargs)

@@ -115,7 +115,9 @@ def _staged(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple["packed.Packed"
     if is_traced(target):
         raise refusal(f"{op} under torch.compile")
     if op.overloadpacket in ASSIGNMENTS and target.whole() is not None and _is_zero(*args[1:2]):
-        return experts, packed.Packed(experts.blocks.new_zeros(()).expand_as(experts.blocks), experts.scales, experts.dtype)
+        return experts, packed.Packed(
+            experts.blocks.new_zeros(()).expand_as(experts.blocks), experts.scales, experts.dtype
+        )
     dense = experts.dense()
     view = target.within(dense)
     args, kwargs = tree_map_only(packed.Expandable, lambda x: view if x is target else x.dense(), (args, kwargs))

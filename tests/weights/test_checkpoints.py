@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
-from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL
@@ -88,18 +87,6 @@ def test_another_architecture(tmp_path):
     LlamaConfig().save_pretrained(tmp_path)
     with pytest.raises(TypeError, match="its model type is 'llama'"):
         from_pretrained(tmp_path)
-
-
-def test_experts_on_hub_kernels_are_reread():
-    """The kernels cannot be fetched offline, so this puts stock's module for them in place by hand."""
-    model = small_stock(dtype=torch.float32)
-    for layer in model.model.layers:
-        layer.mlp.experts = Mxfp4GptOssExperts(model.config)
-    model.config._name_or_path = "/no/such/folder"
-    with pytest.raises(ValueError, match=r"gptoss_compile\.from_pretrained"):
-        optimize(model)
-    model.config._name_or_path = SMALL_MODEL
-    assert_same_logits(optimize(model), small_stock(dtype=torch.float32), input_ids=tokens(2, 9))
 
 
 @pytest.mark.slow

@@ -153,7 +153,9 @@ def test_a_write_lands_and_stays_packed(statement, mode, expansions):
         w, expected = run(statement, w), run(statement, expected)
     assert max(expansions, default=0) <= (0 if statement in MOVES_BYTES else EXPERTS if statement in EXPANDS else 1)
     assert type(w) is Packed and w.shape == expected.shape and torch.equal(w.dense(), expected)
-    assert "w.data =" in statement or "Parameter" in statement or (w.blocks.data_ptr(), w.scales.data_ptr()) == addresses
+    assert (
+        "w.data =" in statement or "Parameter" in statement or (w.blocks.data_ptr(), w.scales.data_ptr()) == addresses
+    )
 
 
 @pytest.mark.parametrize("statement", REFUSED)

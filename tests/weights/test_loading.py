@@ -1,0 +1,204 @@
+"""Which class is loaded, where it goes, and what becomes of stock's Hub kernels."""
+
+import functools
+import shutil
+import weakref
+from types import MethodType
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoConfig,
+    GptOssForCausalLM,
+    GptOssForSequenceClassification,
+    GptOssForTokenClassification,
+    PreTrainedModel,
+)
+from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts, GptOssRMSNorm
+
+from gptoss_compile import from_pretrained, optimize
+from gptoss_compile.cli import SMALL_MODEL
+from gptoss_compile.ops.packed import Packed
+from gptoss_compile.weights import loading, placing, revisions
+from helpers import DEVICE, assert_same, small_stock, stock_model, tokens
+
+pytestmark = pytest.mark.oldest
+FIRST = "model.layers.0.mlp.experts.down_proj"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind"),
+    [
+        (lambda: {"num_labels": 3}, GptOssForSequenceClassification),
+        (lambda: {"id2label": dict(enumerate("abc"))}, GptOssForSequenceClassification),
+        (lambda: {"config": AutoConfig.from_pretrained(SMALL_MODEL, num_labels=3)}, GptOssForSequenceClassification),
+        (lambda: {"num_labels": 3, "architectures": ["GptOssForTokenClassification"]}, GptOssForTokenClassification),
+    ],
+)
+def test_labels_give_a_classifier_that_saves_and_loads(arguments, kind, tmp_path):
+    model = from_pretrained(SMALL_MODEL, **arguments())
+    assert len(model.score.weight) == 3 and model.score.weight.requires_grad and 0.01 < model.score.weight.std() < 0.03
+    model.save_pretrained(tmp_path)
+    again = from_pretrained(tmp_path)
+    for each in (model, again):
+        assert type(each) is kind and isinstance(each.get_parameter(FIRST), Packed)
+        assert torch.equal(each.get_parameter(FIRST).dense(), small_stock().get_parameter(FIRST).cpu())
+    assert torch.equal(again.score.weight, model.score.weight)
+
+
+def test_a_classifier_that_stock_saved(tmp_path):
+    stock, ids = stock_model(kind=GptOssForSequenceClassification, num_labels=3, num_hidden_layers=1), tokens(2, 9)
+    stock.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, device_map=DEVICE)
+    assert isinstance(model.get_parameter(FIRST), Packed)
+    with torch.no_grad():
+        assert_same(model(ids).logits, stock(ids).logits)
+    with pytest.raises(ValueError, match=r"score\.weight has the shape \(3, "):
+        from_pretrained(tmp_path, num_labels=5)
+    assert len(from_pretrained(tmp_path, num_labels=5, ignore_mismatched_sizes=True).score.weight) == 5
+
+
+def test_bad_sources_and_settings_are_named():
+    with pytest.raises(FileNotFoundError, match=r"there is no folder \./nope"):
+        from_pretrained("./nope")
+    with pytest.raises(ValueError, match=r"num_experts_per_tok is 9, but .* has 8 experts"):
+        from_pretrained(SMALL_MODEL, num_experts_per_tok=9)
+
+
+@pytest.mark.parametrize(
+    ("free", "arguments", "expected"),
+    [
+        ((6, 6), {}, {"": 0}),
+        ((1, 6), {}, {"": 1}),
+        ((4, 4), {}, "auto"),
+        ((6, 6), {"experts": "dense"}, "auto"),
+        ((6, 60), {"experts": "dense", "dtype": "float32"}, {"": 1}),
+    ],
+)
+def test_auto_takes_one_card_if_one_has_room(monkeypatch, free, arguments, expected):
+    """The small model takes 3.7 MB. The cards are made up, so the map is noted and not followed."""
+    maps, stock = [], GptOssForCausalLM.from_pretrained
+
+    def noting(*args, device_map, **kwargs):
+        maps.append(device_map)
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(GptOssForCausalLM, "from_pretrained", noting)
+    monkeypatch.setattr(placing, "get_max_memory", lambda _: {0: free[0] * 1e6, 1: free[1] * 1e6, "cpu": 1e12})
+    from_pretrained(SMALL_MODEL, device_map="auto", **arguments)
+    assert maps == [expected]
+
+
+def test_auto_on_this_machine():
+    assert {p.device.type for p in from_pretrained(SMALL_MODEL, device_map="auto").parameters()} == {DEVICE}
+    assert from_pretrained(SMALL_MODEL, device_map="auto", max_memory={"cpu": "1GB"}).device.type == "cpu"
+
+
+@pytest.mark.parametrize("arguments", [{}, {"use_kernels": True}])
+def test_loading_asks_for_no_hub_kernels(monkeypatch, arguments):
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, wanted, *rest: asked.append(wanted))
+    from_pretrained(SMALL_MODEL, device_map=DEVICE, **arguments).train()
+    assert asked == [False]
+
+
+@pytest.mark.gpu
+def test_loading_onto_a_card_offline(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    model = from_pretrained(SMALL_MODEL, device_map="cuda").train()
+    assert model.device.type == "cuda" and not model.use_kernels
+
+
+def test_hub_kernels_are_undone(monkeypatch):
+    """They cannot be fetched offline, so this binds a forward as the `kernels` package does."""
+    model, ids = stock_model(num_hidden_layers=1), tokens(1, 4)
+    expected, attention = model(ids).logits, model.model.layers[0].self_attn
+    if hasattr(model, "reset_kernels"):
+        pytest.importorskip("kernels")
+        (module,) = attention._kernel_funcs.values()
+        module.forward = MethodType(lambda _, q, k, *rest: (q, k), module)
+    else:
+        monkeypatch.setattr(GptOssRMSNorm, "kernel_layer_name", "RMSNorm", raising=False)
+        model.model.norm.forward = MethodType(lambda _, x: x, model.model.norm)
+    model._use_kernels = True
+    attention.o_proj.forward = own = functools.partial(attention.o_proj.forward)
+    assert not torch.equal(model(ids).logits, expected)
+    loading.reset_kernels(model)
+    assert torch.equal(model.train().eval()(ids).logits, expected)
+    assert not model.use_kernels and attention.o_proj.forward is own
+
+
+def on_hub_kernels(folder, name):
+    """Stock's module for them, put in place by hand."""
+    model = small_stock(folder)
+    for layer in model.model.layers:
+        experts = Mxfp4GptOssExperts(model.config).to(DEVICE)
+        experts.down_proj_bias.data.copy_(layer.mlp.experts.down_proj_bias)
+        experts.gate_up_proj_bias.data.copy_(layer.mlp.experts.gate_up_proj_bias)
+        layer.mlp.experts = experts
+    model.config._name_or_path = name
+    return model
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Adds a revision of some/model to a cache of the Hub, with one tensor changed. `main` is the latest."""
+    monkeypatch.setattr(revisions, "scan_cache_dir", lambda: huggingface_hub.scan_cache_dir(tmp_path))
+    repo = tmp_path / "models--some--model"
+
+    def add(digit, key):
+        folder = shutil.copytree(SMALL_MODEL, repo / "snapshots" / (digit * 40))
+        state = load_file(f"{SMALL_MODEL}/model.safetensors")
+        save_file(state | {key: state[key] + int(digit)}, folder / "model.safetensors", {"format": "pt"})
+        (repo / "refs").mkdir(exist_ok=True)
+        (repo / "refs/main").write_text(folder.name)
+        return folder
+
+    return add
+
+
+def assert_reread(model, folder):
+    ours = {key: x.dense() if isinstance(x, Packed) else x for key, x in optimize(model).state_dict().items()}
+    torch.testing.assert_close(ours, small_stock(folder).state_dict(), atol=0, rtol=0)
+    assert isinstance(model.get_parameter(FIRST), Packed)
+
+
+def assert_refused(model, cause):
+    with pytest.raises(ValueError, match=rf"{cause}.*gptoss_compile\.from_pretrained"):
+        optimize(model)
+    assert all(isinstance(layer.mlp.experts, Mxfp4GptOssExperts) for layer in model.model.layers)
+
+
+def test_experts_are_reread_from_the_revision_that_was_loaded(cached):
+    loaded, _ = cached("1", f"{FIRST}_bias"), cached("2", f"{FIRST}_bias")
+    assert_reread(on_hub_kernels(loaded, "some/model"), loaded)
+
+
+def test_revisions_that_only_the_commit_tells_apart(cached):
+    loaded, _ = cached("1", f"{FIRST}_scales"), cached("2", f"{FIRST}_scales")
+    model = on_hub_kernels(loaded, "some/model")
+    model.config._commit_hash = None
+    assert_refused(model, "several cached revisions")
+    model.config._commit_hash = loaded.name
+    assert_reread(model, loaded)
+
+
+def test_a_checkpoint_that_is_gone_or_has_changed(cached):
+    assert_refused(on_hub_kernels(SMALL_MODEL, "/no/such/folder"), "neither a folder nor")
+    assert_refused(on_hub_kernels(SMALL_MODEL, str(cached("1", f"{FIRST}_bias"))), "other biases")
+
+
+def test_each_layer_is_freed_before_its_experts_reach_the_device(monkeypatch):
+    model, alive, move = on_hub_kernels(SMALL_MODEL, SMALL_MODEL), [], GptOssExperts.to
+    earlier = [weakref.ref(layer.mlp.experts.down_proj) for layer in model.model.layers]
+
+    def counting(self, device):
+        alive.append(sum(weight() is not None for weight in earlier))
+        return move(self, device)
+
+    monkeypatch.setattr(GptOssExperts, "to", counting)
+    assert_reread(model, SMALL_MODEL)
+    assert alive == [3, 2, 1, 0]
