@@ -32,7 +32,12 @@ class Expandable(Tensor):
         if not is_fake(self.experts.blocks):  # After `dense.data = packed`, torch would read from address 0.
             torch._C._set_storage_data_ptr_access_error_msg(super().untyped_storage()._cdata, NO_MEMORY)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Expandable.__init__(self)
+
     @classmethod
+    @torch.compiler.disable  # After a graph break, Dynamo would trace this frame too.
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         # Under `inference_mode`, ops such as `reshape` and `to` arrive whole.
@@ -131,6 +136,10 @@ class Packed(Expandable):
 
     def dense(self) -> Tensor:
         return mxfp4.dequantize(self.blocks, self.scales, self.dtype)
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        """A slice with a step is copied, as a dense one would be."""
+        return super().contiguous(memory_format=memory_format) if self.blocks.is_contiguous() else self.clone()
 
 
 class PackedView(Expandable):

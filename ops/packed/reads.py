@@ -19,6 +19,8 @@ NO_SPLIT = (
 
 def read(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0]
+    if op.overloadpacket is aten.set_:
+        raise RuntimeError(packed.NO_MEMORY)
     if isinstance(first, packed.Packed):
         if op in (aten.detach.default, aten.alias.default):
             with _as_mode_of(first):
@@ -80,9 +82,11 @@ def _view(base: "packed.Expandable", like: Tensor) -> Tensor:
     """`like` is the same view of a dense tensor with no data."""
     source, offset = base.experts, int(like.storage_offset())
     _, k, n = source.shape
-    size = k * n * source.itemsize // like.itemsize
+    size = max(k * n * source.itemsize // like.itemsize, 1)
     end = offset + sum((length - 1) * stride for length, stride in zip(like.shape, like.stride(), strict=True))
     first, last = (offset // size, end // size) if like.numel() else (0, -1)
+    if last >= len(source):  # `as_strided` cannot leave the experts of a slice.
+        raise RuntimeError(packed.NO_MEMORY)
     run = like.dtype == source.dtype and like.shape[1:] == (k, n) and like.stride()[1:] == (n, 1)
     run = run and like.stride(0) > 0 and not like.stride(0) % size and not offset % size
     reached = slice(first, last + 1, like.stride(0) // size if run else 1)

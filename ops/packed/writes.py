@@ -17,7 +17,7 @@ Call = tuple[Any, Any, dict[str, Any]]  # An op, its arguments and its keyword a
 
 def refusal(what: Any) -> RuntimeError:
     return RuntimeError(
-        f"{what} would write what MXFP4 cannot hold to packed experts. "
+        f"{what} would write values that MXFP4 cannot hold to packed experts. "
         'Call gptoss_compile.optimize(model, experts="dense") first, or work on a copy from .dense()'
     )
 
@@ -43,9 +43,11 @@ def write(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     target, *others = targets(op, args, kwargs)
     if others or not isinstance(target, Tensor) or torch.Tag.inplace_view in op.tags:
         raise refusal(op)
+    if is_traced(target):
+        raise refusal(f"{op} under torch.compile")
     if target.is_meta or not target.numel():
         return target
-    calls = [(op, args, kwargs)] if is_traced(target) or _moves_bytes(op, args) else _by_expert(op, args, kwargs)
+    calls = [(op, args, kwargs)] if _moves_bytes(op, args) else _by_expert(op, args, kwargs)
     for experts, result in [_staged(*call) for call in calls]:
         experts.blocks.copy_(result.blocks)
         experts.scales.copy_(result.scales)
@@ -112,8 +114,6 @@ def _staged(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple["packed.Packed"
     experts = target.experts
     if _moves_bytes(op, args):
         return experts, args[1].experts.clone()  # A later write may reach the source.
-    if is_traced(target):
-        raise refusal(f"{op} under torch.compile")
     if op.overloadpacket in ASSIGNMENTS and target.whole() is not None and _is_zero(*args[1:2]):
         return experts, packed.Packed(
             experts.blocks.new_zeros(()).expand_as(experts.blocks), experts.scales, experts.dtype

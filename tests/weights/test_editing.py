@@ -37,6 +37,7 @@ MOVES_BYTES = [
     "w.unbind()[4].zero_()",
     "for expert in w: expert.zero_()",
     "w.zero_()",
+    "saved = w[::2].contiguous(); w[::2] = 0; w[1::2] = saved",
     "nn.init.zeros_(w[3])",
     "torch._foreach_zero_([w[1], w[2:4]])",
     "torch._foreach_copy_([w[1], w[3]], [w[0], w[2]])",
@@ -94,6 +95,10 @@ REFUSED = [
     "torch._foreach_add_([w], 0.01)",
     "w.transpose_(1, 2)",
     "w.set_(torch.zeros_like(w))",
+    "torch.empty(0).to(w).set_(w).zero_()",
+    "w[3].as_strided((4,), (1,), 10**4).zero_()",
+    "w.untyped_storage().fill_(0)",
+    "torch.compile(lambda: w[3].copy_(w[2]), backend='aot_eager')()",
     "w.split(2)[0].zero_()",
     "w[3].numpy()[:] = 0",
     "import numpy; numpy.asarray(w.data)[3] = 0",
@@ -182,11 +187,12 @@ def test_a_write_leaves_the_bytes_of_other_blocks():
     assert torch.equal(w.blocks[:, 1:], blocks[:, 1:]) and torch.equal(w.scales[:, 1:], scales[:, 1:])
 
 
-def test_a_dense_tensor_that_is_given_packed_data_says_so():
-    linear = nn.Linear(64, 40, device=DEVICE)
-    linear.weight.data = weight()[3].T
+@pytest.mark.parametrize("source", [lambda: weight()[3].T, lambda: reloaded(weight())])
+def test_a_dense_tensor_that_is_given_packed_data_says_so(source):
+    dense = nn.Parameter(torch.ones(1, device=DEVICE))
+    dense.data = source()
     with pytest.raises(RuntimeError, match=r"\.dense\(\)"):
-        linear(torch.ones(64, device=DEVICE))
+        dense * 2
 
 
 @pytest.mark.parametrize("view", [lambda w: w[3], lambda w: w[1:3], lambda w: w.mT])
