@@ -189,6 +189,8 @@ def hollow(source: str | os.PathLike[str]) -> Any:
             value = repeated(like)
             if name in WEIGHTS and is_mxfp4(config):
                 value = Packed(*(repeated(getattr(empty_like(like), part)) for part in PARTS), like.dtype)
+            elif name in WEIGHTS:  # `grouped_mm` checks a matrix's strides. This memory is never touched.
+                value = torch.empty(like.shape[1:], dtype=like.dtype).expand(like.shape)
             setattr(module, name, nn.Parameter(value, requires_grad=False))
     return model
 

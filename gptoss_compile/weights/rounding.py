@@ -22,16 +22,14 @@ def _sizes(values: Tensor, scales: Tensor) -> Tensor:
     return values.abs() / mxfp4.powers(scales)[..., None]
 
 
-def _between(sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """The place in MAGNITUDES of the value below each size, and how far the size is towards the one above."""
-    grid = torch.tensor(mxfp4.MAGNITUDES, dtype=sizes.dtype, device=sizes.device)
-    below = torch.bucketize(sizes, grid[1:-1], out_int32=True)
-    return below, (sizes - grid[below]) / grid.diff()[below]
+def _places(sizes: Tensor) -> Tensor:
+    """Where each size lies in MAGNITUDES, as a fractional index. The steps there are 1/2, then 1, then 2."""
+    return (sizes * 2).clamp_(max=sizes + 2).clamp_(max=(sizes / 2).add_(4)).clamp_(max=7)
 
 
 def _encode(values: Tensor, sizes: Tensor, thresholds: Tensor | float) -> Tensor:
-    below, share = _between(sizes)
-    return mxfp4.to_blocks(below + (share > thresholds), values.signbit())
+    places = _places(sizes)
+    return mxfp4.to_blocks(places.byte() + (places.frac_() > thresholds), values.signbit())
 
 
 def _decode(parts: Parts) -> Tensor:
@@ -65,9 +63,9 @@ def _unbiased(values: Tensor) -> Parts:
 def _lies_close(values: Tensor) -> bool:
     """Whether the values cluster around those of MXFP4, by more than chance."""
     sizes = _sizes(values, mxfp4.finest_scales(values))
-    _, share = _between(sizes)
+    share = _places(sizes).frac_()
     # Any weight may have many values near zero, and exact ones say nothing about the rest.
-    share = share[(sizes > mxfp4.MAGNITUDES[1] / 2) & (share > 0) & (share < 1)]
+    share = share[(sizes > mxfp4.MAGNITUDES[1] / 2) & (share > 0)]
     clustering = float((2 * math.pi * share).cos().sum())
     return clustering > max(LEAST_CLUSTERING * len(share), 3 * len(share) ** 0.5)
 
@@ -104,8 +102,9 @@ class Quantizer:
             return nearest
         parts, start = _unbiased(values), _decode(nearest)
         self.close += 1
-        self.change += _dot(values - start, values - start)
-        self.kept += _dot(_decode(parts) - start, values - start)
+        change = values - start
+        self.change += _dot(change, change)
+        self.kept += _dot(_decode(parts).sub_(start), change)
         return parts
 
     def summary(self) -> str:

@@ -116,6 +116,9 @@ class Packed(Expandable):
         self.blocks, self.scales = blocks, scales
         return self
 
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Packed(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 

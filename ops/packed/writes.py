@@ -11,7 +11,7 @@ from .reads import expanded, is_traced
 
 aten = torch.ops.aten
 ASSIGNMENTS = (aten.copy_, aten.fill_, aten.zero_)
-ONE_BY_ONE = {aten._foreach_copy_: Tensor.copy_, aten._foreach_zero_: Tensor.zero_}
+ONE_BY_ONE: dict[Any, Any] = {aten._foreach_copy_: Tensor.copy_, aten._foreach_zero_: Tensor.zero_}
 Call = tuple[Any, Any, dict[str, Any]]  # An op, its arguments and its keyword arguments.
 
 

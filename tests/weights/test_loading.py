@@ -20,7 +20,7 @@ from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts, GptOssRMSNorm
 
 from gptoss_compile import from_pretrained, optimize
-from gptoss_compile.cli import SMALL_MODEL
+from gptoss_compile.cli import SMALL_MODEL, main
 from gptoss_compile.ops.packed import Packed
 from gptoss_compile.weights import loading, placing, revisions
 from helpers import DEVICE, assert_same, small_stock, stock_model, tokens
@@ -59,6 +59,12 @@ def test_a_classifier_that_stock_saved(tmp_path):
     with pytest.raises(ValueError, match=r"score\.weight has the shape \(3, "):
         from_pretrained(tmp_path, num_labels=5)
     assert len(from_pretrained(tmp_path, num_labels=5, ignore_mismatched_sizes=True).score.weight) == 5
+
+
+def test_explain_takes_a_config_without_mxfp4(tmp_path, capsys):
+    stock_model(num_hidden_layers=1).config.save_pretrained(tmp_path)
+    assert main(["explain", str(tmp_path)]) == 0
+    assert "attention" in capsys.readouterr().out
 
 
 def test_bad_sources_and_settings_are_named():
