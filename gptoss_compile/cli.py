@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
 
-from . import from_pretrained, optimize, report, restore, verify
+from . import optimize, report, restore, verify
 from .diagnostics.accuracy import median_error
-from .diagnostics.log import first_line
+from .serving import checkpoint
+from .serving.harmony import EFFORTS
+from .serving.terminal import PLAIN_TOKENS, REASONING_TOKENS, Terminal
 from .weights import loading
 
 SMALL_MODEL = str(Path(__file__).parent / "small_model")
@@ -27,24 +28,23 @@ TEXT = (
 
 
 def _load(options: argparse.Namespace) -> tuple[Any, Any]:
-    device = options.device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    model = from_pretrained(options.model, device_map=device, dump_dir=options.dump_dir)
-    return model, AutoTokenizer.from_pretrained(options.model)
+    tokenizer = checkpoint.load_tokenizer(options.model)
+    return checkpoint.load_model(options.model, options.device, options.invariant, dump_dir=options.dump_dir), tokenizer
 
 
-def _encode(tokenizer: Any, prompt: str, raw: bool, device: torch.device) -> Any:
+def _encode(tokenizer: Any, prompt: str, device: torch.device) -> Any:
     if not prompt:
         raise ValueError("the prompt is empty")
-    if raw or not tokenizer.chat_template:
-        return tokenizer(prompt, return_tensors="pt").to(device)
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
+    return tokenizer(prompt, return_tensors="pt").to(device)
 
 
 def _generate(options: argparse.Namespace) -> int:
-    model, tokenizer = _load(options)
-    inputs, streamer = _encode(tokenizer, options.prompt, options.raw, model.device), TextStreamer(tokenizer, True)
-    model.generate(**inputs, max_new_tokens=options.tokens, streamer=streamer)
+    Terminal(*_load(options), options.tokens, options.reasoning_effort).answer(options.prompt, options.raw)
+    return 0
+
+
+def _chat(options: argparse.Namespace) -> int:
+    Terminal(*_load(options), options.tokens, options.reasoning_effort).chat(options.system)
     return 0
 
 
@@ -58,7 +58,7 @@ def _explain(options: argparse.Namespace) -> int:
 
 def _verify(options: argparse.Namespace) -> int:
     model, tokenizer = _load(options)
-    result = verify(model, _encode(tokenizer, options.prompt, True, model.device))
+    result = verify(model, _encode(tokenizer, options.prompt, model.device))
     print(result)
     return int(not result)
 
@@ -74,7 +74,7 @@ def _timed(model: Any, inputs: Any, tokens: int) -> tuple[torch.Tensor, float]:
 def _bench(options: argparse.Namespace) -> int:
     """One model takes each form in turn, so that the larger ones need memory for just one."""
     model, tokenizer = _load(options)
-    inputs = _encode(tokenizer, options.prompt, True, model.device)
+    inputs = _encode(tokenizer, options.prompt, model.device)
     sequence, speed = _timed(model, inputs, options.tokens)
     found, text = report(model), sequence.to(model.device)
     with torch.no_grad():
@@ -105,9 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gptoss-compile", description="Run and inspect gpt-oss on fused ops.")
     commands = parser.add_subparsers(required=True, metavar="command")
 
-    def command(
-        name: str, run: Any, purpose: str, prompt: str | None = None, tokens: int = 0
-    ) -> argparse.ArgumentParser:
+    def command(name: str, run: Any, purpose: str, prompt: str = "", loads: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         sub.set_defaults(run=run)
         sub.add_argument(
@@ -116,19 +114,24 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--dump-dir", help="a folder for the graphs before and after each pass")
         if prompt:
             sub.add_argument("--prompt", default=prompt, help="the text to start from")
-            sub.add_argument("--device", help="default: the accelerator, if there is one")
-        if tokens:
-            sub.add_argument(
-                "--tokens", type=_positive, default=tokens, help="the most to generate (default: %(default)s)"
-            )
+        if loads:
+            sub.add_argument("--device", help="default: auto with CUDA, or else the accelerator, if there is one")
+            sub.add_argument("--invariant", action="store_true", help="give the same bits by every route")
         return sub
 
-    generate = command("generate", _generate, "stream an answer", PROMPT, 256)
+    generate = command("generate", _generate, "stream an answer", PROMPT)
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    explain = command("explain", _explain, "say what would be fused, from the config alone")
+    chat = command("chat", _chat, "hold a conversation, a line for each turn, until Ctrl-D")
+    chat.add_argument("--system", help="instructions for the model")
+    for sub in (generate, chat):
+        most = f"the most in an answer (default: {REASONING_TOKENS}, or {PLAIN_TOKENS} if the model does not reason)"
+        sub.add_argument("--tokens", type=_positive, help=most)
+        sub.add_argument("--reasoning-effort", choices=EFFORTS, help="default: the chat template's, which is medium")
+    explain = command("explain", _explain, "say what would be fused, from the config alone", loads=False)
     explain.add_argument("--json", action="store_true", help="print plain data")
     command("verify", _verify, "check each op against stock on the model's own weights", TEXT)
-    command("bench", _bench, "compare stock and optimized: text, error and speed", PROMPT, 100)
+    bench = command("bench", _bench, "compare stock and optimized: text, error and speed", PROMPT)
+    bench.add_argument("--tokens", type=_positive, default=100, help="how many to generate (default: %(default)s)")
     # No flag starts with "+", so every argument is left to transformers' own parser.
     serve = commands.add_parser("serve", help="start `transformers serve` on our ops", add_help=False, prefix_chars="+")
     serve.add_argument("arguments", nargs="*")
@@ -140,8 +143,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return options.run(options)
-    except (OSError, ValueError, TypeError, RuntimeError, ImportError, IndexError) as error:
-        print(f"gptoss-compile: {first_line(error)}", file=sys.stderr)
+    except checkpoint.USER_ERRORS as error:
+        print(f"gptoss-compile: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

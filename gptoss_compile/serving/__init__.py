@@ -1,1 +1,1 @@
-"""`gptoss-compile serve`."""
+"""Conversations: the `serve`, `generate` and `chat` commands."""

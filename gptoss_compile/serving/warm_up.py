@@ -1,0 +1,27 @@
+"""Requests that the server sends itself before it opens its port, so that no client waits for a compile."""
+
+import contextlib
+from typing import Any
+
+from .completions import ChatHandler, CompletionHandler
+from .refusal import Refusal
+
+# Prompts of different lengths take different kernels. On a CPU they do not, and long ones would take minutes.
+CUDA_LENGTHS = (1, 8, 24, 48, 96, 192, 384, 768, 1536, 3072)
+CHOICES: tuple[dict[str, Any], ...] = (
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 1, "top_p": 0.9},
+    {"temperature": 1, "response_format": {"type": "json_object"}},
+    {},
+)
+
+
+async def warm_up(chat: ChatHandler, completions: CompletionHandler, on_cuda: bool) -> None:
+    requests: list[tuple[CompletionHandler, dict[str, Any]]] = [
+        (completions, {"prompt": " a" * length, "temperature": 0}) for length in (CUDA_LENGTHS if on_cuda else (2,))
+    ]
+    requests += [(chat, {"messages": [{"role": "user", "content": "Hello"}]} | choice) for choice in CHOICES]
+    for handler, body in requests:
+        with contextlib.suppress(Refusal):  # The context may be short, and there may be no chat template.
+            await handler.handle_request(body | {"max_tokens": 4}, "warm-up")
