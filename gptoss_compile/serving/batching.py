@@ -15,7 +15,6 @@ from torch import Tensor
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
 from transformers.generation.continuous_batching.utils import stream_context
 
-from ..hf.overrides import override
 from .sampling import Sampling, Steering, Vocabulary, draw, send
 
 ROWS, TOKENS = (8, 512), (512, 8192)  # The fewest and the most in a batch.
@@ -140,22 +139,26 @@ def make_manager(
     scores = torch.empty(rows, model.config.vocab_size, device=model.device)
     manager.logit_processor = Sampler(manager.logit_processor.logits_processor, scores)
 
-    def add_request(_: Any, add: Callable[..., Any], prompt: Prompt, max_new_tokens: int, **settings: Any) -> Any:
+    stock_add, stock_start = manager.add_request, manager.start
+
+    def add_request(prompt: Prompt, max_new_tokens: int, **settings: Any) -> Any:
         # Stock fails a request that fills the cache, counting a token that is still in flight. This one is cut off.
         room = max(manager.batch_processor.cache.max_single_request_tokens - len(prompt) - 1, 1)
         steering = Steering(prompt.sampling, vocabulary) if prompt.sampling.steers else None
         request = Request(prompt.sampling, len(prompt), steering)
-        return add(prompt, max_new_tokens=min(max_new_tokens, room), request=request, **settings)
+        return stock_add(prompt, max_new_tokens=min(max_new_tokens, room), request=request, **settings)
 
-    def retrieve(buffers: Any, stock: Callable[[], None]) -> None:
-        with stream_context(buffers.compute_stream):
-            manager.logit_processor.redraw(buffers.output_ids[0])
-        stock()
+    def start() -> None:
+        buffers = manager.batch_processor.inputs_and_outputs  # The warm-up has made them.
+        stock_retrieve = buffers.retrieve_device_outputs
 
-    def start(_: Any, stock: Callable[[], None]) -> None:
-        override(manager.batch_processor.inputs_and_outputs, "retrieve_device_outputs", retrieve)
-        stock()
+        def retrieve() -> None:
+            with stream_context(buffers.compute_stream):
+                manager.logit_processor.redraw(buffers.output_ids[0])
+            stock_retrieve()
 
-    override(manager, "add_request", add_request)
-    override(manager, "start", start)
+        buffers.retrieve_device_outputs = retrieve
+        stock_start()
+
+    manager.add_request, manager.start = add_request, start
     return manager

@@ -1,5 +1,6 @@
-"""What the commands load."""
+"""What the commands load. Mistakes are caught before the weights are read, which takes far longer."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,15 +10,41 @@ from .. import from_pretrained
 from ..weights import loading
 
 USER_ERRORS = (OSError, ValueError, TypeError, RuntimeError, ImportError, IndexError, MemoryError)
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def check_config(source: str, **arguments: Any) -> None:
+    path = Path(source)
+    if not path.is_dir() and (source.startswith(("/", ".", "~")) or source.count("/") > 1 or source.endswith("/")):
+        raise FileNotFoundError(f"there is no folder {source}")  # And no Hub name looks like that.
+    if path.is_dir() and not (path / "config.json").exists():
+        raise FileNotFoundError(f"{source} is not a checkpoint: it has no config.json")
+    config = loading.read_config(source, **arguments)
+    if not 1 <= (chosen := config.num_experts_per_tok) <= (experts := config.num_local_experts):
+        raise ValueError(
+            f"the config of {source} has num_experts_per_tok={chosen}, but only 1 to {experts} can be chosen"
+        )
+
+
+def check_device(name: str | int | None) -> None:
+    if name is None or name in DEVICE_MAPS:
+        return
+    try:
+        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"--device {name}: it should be auto, or a device such as cpu or cuda:0") from error
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if device.type != "cpu" and (device.index or 0) >= count:
+        raise ValueError(f"--device {name}: torch finds {f'only {count}' if count else 'no'} {device.type} device here")
 
 
 def load_tokenizer(source: str, **arguments: Any) -> Any:
-    """Call it before `load_model`, which takes far longer to fail."""
-    loading.read_config(source, **arguments)
     try:
         return AutoTokenizer.from_pretrained(source, **arguments)
     except (OSError, ValueError) as error:
-        reason = "it has no tokenizer.json" if "Couldn't instantiate" in str(error) else error
+        is_missing = Path(source).is_dir() and not (Path(source) / "tokenizer.json").exists()
+        reason = "it has no tokenizer.json" if is_missing else error
         raise OSError(f"cannot load the tokenizer of {source}: {reason}") from error
 
 

@@ -67,7 +67,7 @@ class CompletionHandler(Handler):
                         unsent.append(to_json(paragraphs(piece)).join(frames[piece.kind]))
                 yield "".join(unsent)
                 unsent = []
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             yield f"data: {to_json({'error': {'message': str(error), 'type': 'server_error'}})}\n\n"
             return
         unsent.append(chunk({}, answer.finish_reason))

@@ -6,7 +6,7 @@ START, END, MESSAGE, CHANNEL, CONSTRAIN = "<|start|>", "<|end|>", "<|message|>",
 RETURN, CALL, END_OF_TEXT = "<|return|>", "<|call|>", "<|endoftext|>"
 FUNCTIONS = "functions."  # Before the name of any tool that is not built into the model.
 EFFORTS = ("low", "medium", "high")
-LESS_THAN = "\ufdd0"  # Unicode keeps this code point for a program's own use.
+ESCAPE = "\ufdd0"  # Unicode keeps this code point for a program's own use.
 
 
 class Message(NamedTuple):
@@ -38,8 +38,13 @@ def escape(value: Any) -> Any:
         return {escape(key): escape(item) for key, item in value.items()}
     if isinstance(value, list):
         return [escape(item) for item in value]
-    return value.replace("<", LESS_THAN) if isinstance(value, str) else value
+    return verbatim(value).replace("<", f"{ESCAPE}1") if isinstance(value, str) else value
+
+
+def verbatim(text: str) -> str:
+    """Escaped, but with any special tokens that it spells left as they are."""
+    return text.replace(ESCAPE, f"{ESCAPE}0")
 
 
 def unescape(text: str) -> str:
-    return text.replace(LESS_THAN, "<")
+    return text.replace(f"{ESCAPE}1", "<").replace(f"{ESCAPE}0", ESCAPE)

@@ -83,19 +83,18 @@ def prepare(body: Body, engine: Any, template_defaults: dict[str, Any]) -> Job:
         channels, one_call = harmony.has_channels(tokenizer), not body.parallel_tool_calls
     else:
         assert isinstance(body, CompletionBody)
-        text, source, rules, channels, one_call = body.prompt, "prompt", None, False, False
-    tokens, asked, own = (
-        prompt.encode(tokenizer, text, context, source),
-        body.generation_config,
-        engine.generation_config,
-    )
+        text, source, rules, channels, one_call = harmony.verbatim(body.prompt), "prompt", None, False, False
+    tokens = prompt.encode(tokenizer, text, context, source)
+    asked, own = body.generation_config, engine.generation_config
     settings = asked.for_generate()
     if settings and (engine.use_cb or rules):
         reason = "under continuous batching" if engine.use_cb else "together with a schema or a tool_choice"
         raise Refusal(f"generation_config.{next(iter(settings))}", f"this is not supported {reason}")
+    if asked.eos_token_id and rules:
+        raise Refusal("generation_config.eos_token_id", "this is not supported together with a schema or a tool_choice")
     ends = asked.eos_token_id or harmony.end_tokens(tokenizer, own)
     if rules:
-        ends = [*harmony.end_tokens(tokenizer, own), *tokenizer.convert_tokens_to_ids([harmony.RETURN, END_OF_TEXT])]
+        ends = [*ends, *tokenizer.convert_tokens_to_ids([harmony.RETURN, END_OF_TEXT])]
     limit = _first(body.limit(), asked.max_new_tokens, own.max_new_tokens, context if channels else PLAIN_TOKENS)
     settings |= {"max_new_tokens": min(limit, context - len(tokens)), "eos_token_id": list(dict.fromkeys(ends))}
     return Job(tokens, _sampling(body, engine, rules), settings, channels, source, body.stop, one_call)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers.cli.serving.model_manager import ModelLoader, parse_model_id
 
-from ..hf.overrides import override
 from . import batching, checkpoint
 from .sampling import Sampling, Steering, Vocabulary
 
 
 def _generate(
-    vocabulary: Vocabulary, _: Any, stock: Callable[..., Any], sampling: Sampling | None = None, **arguments: Any
+    vocabulary: Vocabulary, stock: Callable[..., Any], sampling: Sampling | None = None, **arguments: Any
 ) -> Any:
+    """Stock's runner passes a request's settings on to `generate`, and `sampling` travels among them."""
     if sampling is None:
         return stock(**arguments)
     if sampling.seed is not None:
@@ -44,8 +44,10 @@ class Loader(ModelLoader):
             logging.getLogger(ModelLoader.__module__).disabled = True
             raise
         vocabulary = Vocabulary(tokenizer, model.config.vocab_size)
-        override(model, "generate", functools.partial(_generate, vocabulary))
-        override(model, "init_continuous_batching", functools.partial(batching.make_manager, vocabulary))
+        model.generate = functools.partial(_generate, vocabulary, model.generate)
+        model.init_continuous_batching = functools.partial(
+            batching.make_manager, vocabulary, model, model.init_continuous_batching
+        )
         return model, tokenizer
 
     def _load_model(self, model_id: str, tqdm_class: type | None = None, progress_callback: Any = None) -> Any:

@@ -5,6 +5,7 @@ OpenAI's harmony guide has them, because the published template quotes a tool's 
 into reasoning, and drops a second call or a later developer message.
 """
 
+import inspect
 import itertools
 import json
 import re
@@ -35,6 +36,8 @@ def _template(tokenizer: Any, chat: list[dict[str, str]], conversation: Conversa
     if not tokenizer.chat_template:
         raise Refusal(conversation.source, "this model has no chat template")
     settings = escape(conversation.settings)
+    if taken := settings.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
+        raise Refusal("chat_template_kwargs", f"{min(taken)} is not a variable of the chat template")
     try:
         return tokenizer.apply_chat_template(escape(chat), tokenize=False, **escape(arguments), **settings)
     except (TemplateError, TypeError) as error:
@@ -43,7 +46,10 @@ def _template(tokenizer: Any, chat: list[dict[str, str]], conversation: Conversa
 
 
 def _head(tokenizer: Any, instructions: str, conversation: Conversation) -> str:
-    tools = [{"type": "function", "function": tool} for tool in conversation.tools]
+    tools = [  # The template makes a comment of only the first line of a description.
+        {"type": "function", "function": tool | {"description": "\n// ".join(tool["description"].splitlines())}}
+        for tool in conversation.tools
+    ]
     head = _template(tokenizer, [{"role": "developer", "content": instructions}], conversation, tools=tools or None)
     if not (wanted := conversation.answer_format):
         return head

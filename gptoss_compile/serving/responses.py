@@ -127,7 +127,7 @@ class ResponsesHandler(Handler):
         try:
             async for pieces in answer:
                 yield written(*map(response.add, pieces))
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             yield written(response.fail(str(error)))
         else:
             yield written(response.finish())

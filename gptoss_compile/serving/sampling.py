@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
+from transformers.cli.serving.utils import logger
 
-from ..diagnostics.log import logger
 from .harmony import END_OF_TEXT, RETURN
 
 

@@ -23,7 +23,7 @@ except ImportError as error:
         "serve needs transformers 5.27 or newer, and llguidance: pip install -U 'transformers[serving]' llguidance"
     ) from error
 
-from ..weights import loading
+from . import checkpoint
 from .completions import ChatHandler, CompletionHandler
 from .loader import Loader
 from .refusal import Refusal
@@ -52,7 +52,8 @@ class _Serve(Serve):
     def _take_over_loading(self) -> None:
         self.loader.__class__, self.loader.invariant = Loader, self.invariant
         source, revision, _ = parse_model_id(self.force_model)
-        loading.read_config(source, revision=revision)  # Stock reads it first, and its errors speak of repo ids.
+        checkpoint.check_device(self.loader.device)
+        checkpoint.check_config(source, revision=revision)
 
     def run_api_servers(self, count: int) -> None:
         self._take_over_loading()
