@@ -2,19 +2,21 @@
 
 import contextlib
 import copy
+import inspect
 import sys
 import time
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, TextStreamer
+from transformers import DynamicCache, GptOssForCausalLM, TextStreamer
 
 from . import harmony, prompt
 from .harmony import Message
 from .reader import Paragraphs, Piece, Reader
 
 PLAIN_TOKENS, REASONING_TOKENS = 256, 4096
+CACHE = "cache" if "cache" in inspect.signature(GptOssForCausalLM.forward).parameters else "past_key_values"
 
 
 def _aside(text: str) -> None:
@@ -102,7 +104,7 @@ class Terminal:
             self.cache, self.cached = DynamicCache(config=self.model.config), []
         held = len(self.cached)
         if len(tokens) > held:
-            self._generate(tokens, 1, past_key_values=self.cache)
+            self._generate(tokens, 1, **{CACHE: self.cache})
         self.cached = tokens
         return held
 
@@ -119,6 +121,6 @@ class Terminal:
                 messages.append(Message("user", text))
                 tokens, printer = self._encode(messages), Printer(self.tokenizer, self.ends)
                 held = self._remember(tokens[:-1])
-                self._generate(tokens, self.limit, past_key_values=copy.deepcopy(self.cache), streamer=printer)
+                self._generate(tokens, self.limit, streamer=printer, **{CACHE: copy.deepcopy(self.cache)})
                 _aside(f"[{printer.speed()}, {held} of the prompt's {len(tokens)} tokens were cached]\n")
                 messages += [Message("answer", printer.answer)] * bool(printer.answer)

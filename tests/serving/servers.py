@@ -1,0 +1,70 @@
+"""A real server process on localhost, and the model that speaks harmony."""
+
+import contextlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import transformers
+
+HAS_SERVER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+needs_server = pytest.mark.skipif(not HAS_SERVER, reason="needs transformers 5.27")
+SMALL_HARMONY = Path(__file__).parents[1] / "small_harmony"
+
+
+def with_published_template(folder):
+    """A copy of the small model that was taught a few harmony conversations."""
+    from trl.chat_template_utils import gptoss_chat_template
+
+    shutil.copytree(SMALL_HARMONY, folder)
+    (folder / "chat_template.jinja").write_text(gptoss_chat_template)
+    return str(folder)
+
+
+class Server:
+    def __init__(self, folder, url):
+        import openai
+
+        self.folder, self.url = folder, url
+        self.client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=120)
+        (self.model,) = (model.id for model in self.client.models.list())
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
+        self.when_ready = self.state()
+
+    def prompt_tokens(self):
+        """Of the latest request, as they reached the model's process."""
+        return json.loads((self.folder / "prompt.json").read_text())
+
+    def prompt(self):
+        return self.tokenizer.decode(self.prompt_tokens())
+
+    def state(self):
+        """The model's report, with how many requests are running and how many tokens have been generated."""
+        (file := self.folder / "state.json").touch()
+        self.client.completions.create(model=self.model, prompt="a b", max_tokens=1, temperature=0)
+        state = json.loads(file.read_text())
+        file.unlink()
+        return state
+
+
+@contextlib.contextmanager
+def running(folder, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    command = [sys.executable, Path(__file__).with_name("watched_server.py"), "serve", *flags]
+    with subprocess.Popen([*command, "--host", address[0], "--port", str(address[1])], cwd=folder) as process:
+        try:
+            deadline = time.monotonic() + 400
+            while True:
+                with contextlib.suppress(ConnectionRefusedError), socket.create_connection(address):
+                    break
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.2)
+            yield Server(folder, "http://{}:{}/v1".format(*address))
+        finally:
+            process.terminate()
