@@ -52,4 +52,6 @@ def load_model(source: str, device: str | int | None, invariant: bool, **argumen
     if device is None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         device = "auto" if torch.cuda.is_available() else str(accelerator or "cpu")
-    return from_pretrained(source, device_map=device, **arguments | ({"invariant": True} if invariant else {}))
+    if invariant:
+        arguments["invariant"] = True
+    return from_pretrained(source, device_map=device, **arguments)

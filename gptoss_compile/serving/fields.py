@@ -86,7 +86,7 @@ class Format(Typed):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "response"
     description: str = ""
-    definition: dict[str, Any] = Field(ANY_OBJECT, alias="schema")
+    definition: dict[str, Any] = Field(default=ANY_OBJECT, alias="schema")
     strict: bool = True  # It is enforced either way.
 
 
