@@ -1,11 +1,12 @@
 import io
 import json
+import pickle
 import re
 import shutil
 
 import pytest
 import torch
-from serving.servers import HAS_SERVER, with_published_template
+from serving.servers import HAS_SERVER, needs_server, with_published_template
 from transformers import GptOssConfig
 
 import gptoss_compile
@@ -80,6 +81,25 @@ def test_flags_reach_from_pretrained(flags, expected, monkeypatch):
     monkeypatch.setattr(checkpoint, "from_pretrained", from_pretrained)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert main(["chat", *flags]) == 130 and given == expected | {"dump_dir": None}
+
+
+@needs_server
+def test_invariant_reaches_the_servers_model_process(monkeypatch):
+    def start_process(model, loader, *_, **__):
+        pickle.loads(pickle.dumps(loader)).load_model_and_processor(model)
+
+    def from_pretrained(_, **arguments):
+        given.update(arguments)
+        raise SystemExit
+
+    given = {}
+    monkeypatch.setattr(
+        "transformers.cli.serving.model_manager.EngineClient.start_process", staticmethod(start_process)
+    )
+    monkeypatch.setattr(checkpoint, "from_pretrained", from_pretrained)
+    with pytest.raises(SystemExit):
+        main(["serve", "--invariant"])
+    assert given["invariant"] is True and given["device_map"] == "auto"
 
 
 def test_explain_on_a_bf16_checkpoint(tmp_path, capsys):

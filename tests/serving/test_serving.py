@@ -310,7 +310,7 @@ def test_a_client_that_hangs_up_is_dropped(server, chat, streams):
             next(stream)
     else:
         with pytest.raises(openai.APITimeoutError):
-            server.client.completions.create(**endless, timeout=0.3)
+            server.client.completions.create(**endless, timeout=0.1)
     assert chat(PERU).answer == "It is Lima."
     state = server.state()
     assert state["running"] == 0 and state["tokens"] - before < 1000
