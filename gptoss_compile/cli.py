@@ -29,7 +29,7 @@ TEXT = (
 
 def _load(options: argparse.Namespace) -> tuple[Any, Any]:
     checkpoint.check_device(options.device)
-    checkpoint.check_config(options.model)
+    loading.read_config(options.model)
     tokenizer = checkpoint.load_tokenizer(options.model)
     return checkpoint.load_model(options.model, options.device, options.invariant, dump_dir=options.dump_dir), tokenizer
 
@@ -50,20 +50,9 @@ def _chat(options: argparse.Namespace) -> int:
     return 0
 
 
-def _give_experts_strides(model: Any) -> None:
-    """`grouped_mm` cannot be traced on one repeated element. The layers share memory that is never touched."""
-    for name in ("gate_up_proj", "down_proj"):
-        like = getattr(model.model.layers[0].mlp.experts, name)
-        shared = torch.empty(like.shape, dtype=like.dtype)
-        for layer in model.model.layers:
-            setattr(layer.mlp.experts, name, torch.nn.Parameter(shared, requires_grad=False))
-
-
 def _explain(options: argparse.Namespace) -> int:
-    checkpoint.check_config(options.model)
     model = loading.hollow(options.model)
-    if not (packed := loading.is_mxfp4(model.config)):
-        _give_experts_strides(model)
+    packed = loading.is_mxfp4(model.config)
     found = report(optimize(model, experts="auto" if packed else "dense", dump_dir=options.dump_dir))
     if not packed:
         found.notes.append("the checkpoint is not MXFP4. Its experts are packed and fused only if that changes no bit")

@@ -1,5 +1,6 @@
 """Tracing a function with Dynamo, once, for every size. The private names of Dynamo that this needs are used here."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -51,10 +52,9 @@ def example(shape: Sequence[int | None], dtype: torch.dtype, device: torch.devic
     return tensor
 
 
-@torch.compiler.allow_in_graph
 def results(*tensors: Tensor) -> Tensor:
     """Ends a traced function. Dynamo may put a graph's outputs in any order, but not a call's arguments."""
-    return tensors[0].clone()
+    return torch.ops.gptoss._results(list(tensors))
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> tuple[GraphModule, list[Any]]:
@@ -62,7 +62,8 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[GraphModule, l
     seen: list[Any] = []
 
     def backend(module: GraphModule, inputs: list[Any]) -> NoReturn:
-        seen.extend((module, list(inputs), list(torch._guards.TracingContext.get().traced_code)))
+        own = GraphModule(module, copy.deepcopy(module.graph))  # Dynamo clears its own on the way out.
+        seen.extend((own, list(inputs), list(torch._guards.TracingContext.get().traced_code)))
         raise _Traced
 
     try:
@@ -76,7 +77,7 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[GraphModule, l
     seen.clear()
     if foreign := next((code for code in traced_code if not is_library_code(code)), None):
         raise Untraceable(f"it calls {foreign.co_name} in {foreign.co_filename}")
-    (end,) = module.graph.find_nodes(op="call_function", target=results)
-    module.graph.output_node().args = (end.args,)
+    (end,) = module.graph.find_nodes(op="call_function", target=torch.ops.gptoss._results)
+    module.graph.output_node().args = (tuple(end.args[0]),)
     module.graph.erase_node(end)
     return module, inputs

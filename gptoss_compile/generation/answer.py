@@ -57,7 +57,7 @@ class Answer:
         return tokens
 
     def is_complete(self) -> bool:
-        """Waits for the latest tokens, but not for what was queued after them: other criteria get a stream of their own."""
+        """Waits for the latest tokens alone: other criteria get a stream of their own, beside the next step."""
         if self.arrival:
             self.arrival.synchronize()
         tokens, before = self.latest.numpy()[:, 0].copy(), self.ended.sum()

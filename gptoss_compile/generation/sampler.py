@@ -16,7 +16,7 @@ UNUSABLE = -1  # In place of a token, where the scores held NaN or infinity.
 
 
 def _shortlist(processors: list[Any]) -> tuple[int, int]:
-    """From which processor on the best few tokens are enough, and how many: top-k must come before any that normalises."""
+    """From which processor on the best few tokens are enough, and how many."""
     for place, processor in enumerate(processors):
         if type(processor) is stock.TopKLogitsWarper:
             rest = processors[place:]

@@ -14,7 +14,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 from . import adapters
 from .overrides import is_inherited, is_ours
 
-LIBRARIES = {"torch", "transformers", "peft", "torchao", "gptoss_compile"}
+LIBRARIES = {"torch", "transformers", "kernels", "peft", "torchao", "gptoss_compile"}
 KNOWN = {
     *(nn.Linear, nn.Embedding, nn.Identity, nn.Dropout, nn.ModuleDict, nn.ParameterDict),
     *(gpt_oss.GptOssDecoderLayer, gpt_oss.GptOssAttention, gpt_oss.GptOssRMSNorm, gpt_oss.GptOssRotaryEmbedding),

@@ -27,8 +27,8 @@ def _releasing(name: str) -> Any:
     return property(lambda self: getattr(self.release(), name), lambda self, x: setattr(self.release(), name, x))
 
 
-class Resident:
-    stock: Any
+class Resident(DynamicLayer):
+    stock: Any = DynamicLayer
     pool: Tensor
     halves: tuple[Tensor, ...]  # Keys and values [H_kv, rows * size, D].
     where: list[int]
@@ -73,15 +73,11 @@ class Resident:
             self.place(self.pool.index_select(2, rows.to(self.pool.device)))
 
 
-class ResidentLayer(Resident, DynamicLayer):
-    stock = DynamicLayer
-
-
-class ResidentSlidingWindowLayer(Resident, DynamicSlidingWindowLayer):
+class ResidentSliding(Resident, DynamicSlidingWindowLayer):
     stock = DynamicSlidingWindowLayer
 
 
-RESIDENT = {kind.stock: kind for kind in (ResidentLayer, ResidentSlidingWindowLayer)}
+RESIDENT = {kind.stock: kind for kind in (Resident, ResidentSliding)}
 
 
 def _fits(layer: Any, window: int | None, past: int, shape: tuple[int, int, int], like: Tensor) -> bool:

@@ -36,7 +36,7 @@ class _Entry:
 
 
 class Replays:
-    """For one stream. A graph's inputs and result are copied at once, so graphs can share buffers and scratch memory."""
+    """For one stream. Inputs and results are copied at once, so graphs can share buffers and scratch memory."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.pool, self.lock = device, None, threading.RLock()

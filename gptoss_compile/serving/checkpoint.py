@@ -7,23 +7,9 @@ import torch
 from transformers import AutoTokenizer
 
 from .. import from_pretrained
-from ..weights import loading
 
 USER_ERRORS = (OSError, ValueError, TypeError, RuntimeError, ImportError, IndexError, MemoryError)
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-
-
-def check_config(source: str, **arguments: Any) -> None:
-    path = Path(source)
-    if not path.is_dir() and (source.startswith(("/", ".", "~")) or source.count("/") > 1 or source.endswith("/")):
-        raise FileNotFoundError(f"there is no folder {source}")  # And no Hub name looks like that.
-    if path.is_dir() and not (path / "config.json").exists():
-        raise FileNotFoundError(f"{source} is not a checkpoint: it has no config.json")
-    config = loading.read_config(source, **arguments)
-    if not 1 <= (chosen := config.num_experts_per_tok) <= (experts := config.num_local_experts):
-        raise ValueError(
-            f"the config of {source} has num_experts_per_tok={chosen}, but only 1 to {experts} can be chosen"
-        )
 
 
 def check_device(name: str | int | None) -> None:
@@ -52,6 +38,4 @@ def load_model(source: str, device: str | int | None, invariant: bool, **argumen
     if device is None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         device = "auto" if torch.cuda.is_available() else str(accelerator or "cpu")
-    if invariant:
-        arguments["invariant"] = True
-    return from_pretrained(source, device_map=device, **arguments)
+    return from_pretrained(source, device_map=device, invariant=invariant, **arguments)

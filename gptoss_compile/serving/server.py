@@ -23,6 +23,7 @@ except ImportError as error:
         "serve needs transformers 5.27 or newer, and llguidance: pip install -U 'transformers[serving]' llguidance"
     ) from error
 
+from ..weights import loading
 from . import checkpoint
 from .completions import ChatHandler, CompletionHandler
 from .loader import Loader
@@ -53,7 +54,7 @@ class _Serve(Serve):
         self.loader.__class__, self.loader.invariant = Loader, self.invariant
         source, revision, _ = parse_model_id(self.force_model)
         checkpoint.check_device(self.loader.device)
-        checkpoint.check_config(source, revision=revision)
+        loading.read_config(source, revision=revision)
 
     def run_api_servers(self, count: int) -> None:
         self._take_over_loading()

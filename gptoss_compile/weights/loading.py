@@ -118,10 +118,12 @@ def read_config(source: str | os.PathLike[str], **arguments: Any) -> GptOssConfi
     is_path = not isinstance(source, str) or source.startswith((".", "/", "~")) or source.count("/") > 1
     if is_path and not Path(source).exists():  # transformers would take it for a Hub name.
         raise FileNotFoundError(f"there is no folder {source}")
+    if Path(source).is_dir() and not (Path(source) / "config.json").exists():
+        raise FileNotFoundError(f"{source} is not a checkpoint: it has no config.json")
     config = AutoConfig.from_pretrained(source, **arguments)
     if not isinstance(config, GptOssConfig):
         raise TypeError(f"{source} is not a gpt-oss checkpoint: its model type is {config.model_type!r}")
-    if config.num_experts_per_tok > config.num_local_experts:
+    if not 1 <= config.num_experts_per_tok <= config.num_local_experts:
         raise ValueError(
             f"num_experts_per_tok is {config.num_experts_per_tok}, but {source} has {config.num_local_experts} experts"
         )
@@ -171,10 +173,7 @@ def load(source: str | os.PathLike[str], *, stays_packed: bool = True, **argumen
 
 
 def hollow(source: str | os.PathLike[str]) -> Any:
-    """A model that can be traced but not run, from the config alone. Each weight is one element, repeated.
-
-    Dynamo cannot trace the stock masks on the meta device.
-    """
+    """A model that can be traced but not run, from the config alone. Each weight is one element, repeated."""
     config = read_config(source)
     with torch.device("meta"):
         model = GptOssForCausalLM(config).to(torch.bfloat16).eval()

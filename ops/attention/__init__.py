@@ -9,7 +9,6 @@ from .. import cpu
 from ..checks import check_float, check_shape
 from ..library import LIBRARY
 from ..target import has_kernels, without_autocast
-from . import markers as markers  # Registers its ops.
 from . import portable
 from .mask import Mask
 
