@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 
@@ -11,10 +12,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Spares each process half a minute of probing the C++ compiler.
 
+import graph_simulator
 import interpreter
 
-from gptoss_compile.compile import compiler
+from gptoss_compile.compile import graphs
 from gptoss_compile.ops import target
+from gptoss_compile.passes import fusion, pattern
+from gptoss_compile.runtime.replay import Replays
 
 
 def pytest_collection_modifyitems(items):
@@ -28,17 +32,36 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
-def lowering(request, monkeypatch):
-    if not request.node.get_closest_marker("inductor"):
-        monkeypatch.setattr(compiler, "inductor", lambda module, inputs, log: module.forward)
+@pytest.fixture
+def replays(monkeypatch):
+    """Short calls run as CUDA graphs over rings, simulated without a GPU. The list gets an entry for each replay."""
+    if not torch.cuda.is_available():
+        graph_simulator.install(monkeypatch)
+    seen, capture = [], Replays.capture
+
+    def counted(self, body):
+        replay = capture(self, body)
+        return lambda: seen.append(1) or replay()
+
+    monkeypatch.setattr(Replays, "capture", counted)
+    return seen
+
+
+@pytest.fixture(params=["replayed"] if torch.cuda.is_available() else ["direct", "replayed"])
+def route(request):
+    """Each way in which this machine can run a short call."""
+    if request.param == "replayed":
+        request.getfixturevalue("replays")
+    return request.param
 
 
 @pytest.fixture
-def through_autograd(request, lowering, monkeypatch):
-    """Checkpointing takes effect where the graph is split into forward and backward."""
-    if not request.node.get_closest_marker("inductor"):
-        monkeypatch.setattr(compiler, "inductor", lambda *a: torch._dynamo.lookup_backend("aot_eager")(*a[:2]))
+def retraced(monkeypatch):
+    """No graph or pattern is shared with other tests."""
+    monkeypatch.setattr(graphs, "_graphs", type(graphs._graphs)())
+    fresh = functools.cache(pattern.traced.__wrapped__)
+    for module in (pattern, fusion):
+        monkeypatch.setattr(module, "traced", fresh)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, Mxfp4Config
@@ -10,9 +11,16 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 from benchmarks import models
 from gptoss_compile import optimize, report
 from gptoss_compile.cli import SMALL_MODEL
+from gptoss_compile.runtime import replay
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-OPS = ("_sink_attention_forward", "mxfp4_moe", "add_rms_norm")
+EXPERT_WEIGHTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+OPS = ("attention", "experts", "norm")
+FAMILIES = {
+    "attention": ("_sink_attention_forward", "_paged_attention"),
+    "experts": ("mxfp4_moe", "_experts"),
+    "norm": ("add_rms_norm", "_rms_norm", "_norm_route"),
+}
 
 
 def stock_model(dtype=torch.float32, **settings):
@@ -42,12 +50,16 @@ def padded(*lengths):
 
 @contextlib.contextmanager
 def counting_ops():
-    """How often each of our ops ran, filled in when the block ends. Compile first: tracing them counts too."""
+    """How often each of our ops ran, filled in when the block ends. Compile first: tracing them counts too.
+
+    No CUDA graph is replayed meanwhile, since it would hide them.
+    """
     counts = collections.Counter()
-    with torch.autograd.profiler.profile() as profile:
+    with torch.autograd.profiler.profile() as profile, mock.patch.object(replay, "MOST_TOKENS", 0):
         yield counts
     names = (event.name() for event in profile.kineto_results.events())
     counts.update(name.removeprefix("gptoss::") for name in names if name.startswith("gptoss::"))
+    counts.update({family: total for family, ops in FAMILIES.items() if (total := sum(counts[op] for op in ops))})
 
 
 def assert_same(ours, stock):
@@ -56,10 +68,10 @@ def assert_same(ours, stock):
 
 def assert_same_logits(model, stock, ran=OPS, **inputs):
     with torch.no_grad():
-        model(**inputs)
+        ours = [model(**inputs).logits for _ in range(2)]  # The second is a replay, where there are any.
         with counting_ops() as counts:
-            ours = model(**inputs).logits
-        assert_same(ours, stock(**inputs).logits)
+            ours.append(model(**inputs).logits)
+        assert_same(ours, [stock(**inputs).logits] * 3)
     assert {name for name in OPS if counts[name]} == set(ran)
 
 
@@ -67,5 +79,42 @@ def reasons(model, pass_name):
     return {site.reason for site in report(model).sites if site.pass_name == pass_name and site.status != "fused"}
 
 
-def compiles(model):
-    return len(report(model).compiles)
+def compiles(model, graph="layer"):
+    return sum(each.graph == graph for each in report(model).compiles)
+
+
+def seeded(model, seed=0, **arguments):
+    torch.manual_seed(seed)
+    return model.generate(**{"max_new_tokens": 20} | arguments)
+
+
+def with_lora(model, rank=4, **settings):
+    import peft
+
+    torch.manual_seed(1)
+    settings = {"r": rank, "init_lora_weights": False, "task_type": "CAUSAL_LM"} | settings
+    return peft.get_peft_model(model, peft.LoraConfig(**settings))
+
+
+class Collector:
+    """A streamer that keeps its calls, and runs `action` on the one numbered `at`."""
+
+    def __init__(self, at=None, action=None):
+        self.calls, self.at, self.action = [], at, action
+
+    def put(self, value):
+        self.calls.append(value.tolist())
+        if len(self.calls) == self.at:
+            self.action()
+
+    def end(self):
+        self.calls.append("end")
+
+
+def assert_same_cache(ours, theirs, real=None):
+    """`real` marks the columns that are not padding, which the fast loop skips."""
+    assert len(ours.layers) == len(theirs.layers)
+    for a, b in zip(ours.layers, theirs.layers, strict=True):
+        assert a.get_seq_length() == b.get_seq_length() and a.keys.shape == b.keys.shape and type(a) is type(b)
+        kept = 1 if real is None else real[:, None, a.get_seq_length() - a.keys.shape[2] : a.get_seq_length(), None]
+        assert_same((a.keys * kept, a.values * kept), (b.keys * kept, b.values * kept))

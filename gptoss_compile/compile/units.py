@@ -12,7 +12,7 @@ from ..diagnostics.log import NotFusedError, refuse_misses
 from ..hf import user_code
 from ..ops.library import without_autograd
 from ..ops.packed import Packed
-from ..ops.target import has_kernels
+from ..ops.target import has_kernels, implementation
 from ..passes import DISABLED
 from ..passes.fusion import Outcome
 from ..state import State
@@ -77,7 +77,10 @@ class Unit:
         return Unit, (self.state, self.path)
 
     def _bind(self, kind: Kind, module: nn.Module, mode: Mode) -> Bound | str:
-        copy, options = stand_in(module), self.state.options
+        copy, options, (dtype, _, _, device) = stand_in(module), self.state.options, mode.inputs[0]
+        if options.invariant and (mode.autocast or (ops := implementation(device, dtype)).startswith("portable")):
+            cause = "autocast changes the model's dtype" if mode.autocast else f"the ops run as {ops}"
+            raise NotFusedError(f"invariant=True cannot be kept: {cause}")
         graph = graph_for(kind, module, description := describe(copy), mode, options)
         outcomes = [replace(outcome, module=self.path + outcome.module[len(kind.path) :]) for outcome in graph.outcomes]
         self.state.log.add(graph, kind.name, self.path, description | mode._asdict())
@@ -86,14 +89,12 @@ class Unit:
         if graph.run is None:
             unfused = [o.reason for o in outcomes if o.pass_name == "attention" and o.status != "fused"]
             if graph.obstacle.startswith("Dynamo"):
-                self.state.log.warn_once(f"a {kind.name} runs as stock, because {graph.obstacle}")
+                self.state.log.warn_once(f"some of the model runs as stock, because {graph.obstacle}")
             return next(iter(unfused), graph.obstacle)
         routers = [inner for inner in module.modules() if isinstance(inner, GptOssTopKRouter) and inner is not module]
         recorders = [hook for router in routers for hook in router._forward_hooks.values()]
         weights = tuple(weights_of(copy).values())
-        return Bound(
-            graph, weights, outcomes, recorders, mode.inputs[0].dtype, mode.inputs[0].device, bool(mode.autocast)
-        )
+        return Bound(graph, weights, outcomes, recorders, dtype, device, bool(mode.autocast))
 
     def bind(self, kind: Kind, module: nn.Module, inputs: tuple[Input, ...]) -> Bound | str:
         """The graph for the module as it is now, or why it must run as Python."""

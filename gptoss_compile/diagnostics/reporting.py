@@ -17,6 +17,7 @@ from ..passes.fusion import Outcome
 from ..passes.graph import plain_path
 from ..state import State, parts_of, required_state
 from ..weights import experts as weights
+from ..weights.offloading import on_the_host
 from .log import Compile, Log
 
 UNSEEN = "it did not run in any graph"
@@ -117,11 +118,13 @@ def report(model: nn.Module) -> Report:
     log = state.log
     ran = dict(log.ran if log.calls else _dry_run(backbone, state).ran)
     in_python = [f"{path} runs as Python, because {why}" for path, why in ran.items() if isinstance(why, str)]
+    layers, size = on_the_host(backbone)
+    where = f"{size / MIB:,.0f} MiB lie in host memory: the embedding, and the experts of layers {_spans(layers)}"
     return Report(
         sites=_sites(backbone, state, ran),
         kernels=implementation(backbone.device, backbone.dtype),
         bytes_saved=sum(w.nbytes - w.blocks.nbytes - w.scales.nbytes for w in weights.packed_weights(backbone)),
         compiles=list(log.compiles.values()),
         loop=log.loop,
-        notes=[*log.notes, *in_python],
+        notes=[*log.notes, *([where] if size else []), *in_python],
     )

@@ -1,6 +1,7 @@
 """`verify`: each fused op against stock and against fp32, on the model's own weights, one layer at a time."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..hf.views import real_config
 from ..passes.fusion import Outcome
 from ..runtime.cover import as_stock
 from ..runtime.parts import cover_parts
 from ..state import State, parts_of, required_state
+from ..weights.experts import experts_of
 from .accuracy import allowed_error, median_error
 
 OPS = {"attention": "sink_attention", "norm": "add_rms_norm", "experts": "mxfp4_moe"}
@@ -64,7 +67,11 @@ def _widened(value: Any) -> Any:
 def _in_fp32(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Only this module's weights are widened, and only for the call."""
     weights = {name: weight.detach().float() for name, weight in module.named_parameters()}
-    with as_stock():
+    with as_stock(), contextlib.ExitStack() as undo:
+        for experts in experts_of(module):  # Their loop expands one expert at a time, where the others expand all.
+            undo.callback(setattr, experts, "config", experts.config)
+            experts.config = copy.copy(real_config(experts))
+            experts.config._experts_implementation = "eager"
         return torch.func.functional_call(module, weights, _widened(args), _widened(kwargs))
 
 

@@ -13,8 +13,12 @@ from ..state import required_state
 from . import batching, loop, request
 from .answer import Answer, has_user_code
 from .decoder import Decoder
+from .drafts import drafter_for
 from .engine import Engine, NeedsStockLoop, require
 from .sampler import Sampler
+from .speculation import Speculation
+
+NOT_FOR_THE_MODEL = {"synced_gpus", "streamer", "inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer"}
 
 
 def install(model: Any) -> None:
@@ -29,7 +33,7 @@ def install(model: Any) -> None:
 
 def _keep_streamer(model: Any, stock: Callable[..., Any], custom_generate: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock withholds the streamer and the tokenizer from a custom loop."""
-    return stock(None if custom_generate is _sample else custom_generate, *args, **kwargs)
+    return stock(None if custom_generate in LOOPS.values() else custom_generate, *args, **kwargs)
 
 
 def _never_compile_again(*_: Any, **__: Any) -> bool:
@@ -57,38 +61,62 @@ def _generate(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) 
         config, _ = model._prepare_generation_config(given.get("generation_config") or GenerationConfig())
         config.update(**given.get("kwargs", {}))
         mode = config.get_generation_mode(given.get("assistant_model"))
-        if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        if mode not in LOOPS:
             log.loop = f"stock's loop, because the mode is {mode.value}"
             return stock(*args, **kwargs)
-        return stock(*args, **kwargs | {"custom_generate": _sample})
+        return stock(*args, **kwargs | {"custom_generate": LOOPS[mode]})
 
 
-def _sample(
-    model: Any,
-    input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    synced_gpus: bool = False,
-    streamer: Any = None,
-    **model_kwargs: Any,
-) -> Any:
-    """Takes the place of stock's `_sample`."""
-    state = required_state(model.model)
-    settings = logits_processor, stopping_criteria, generation_config
-    calls_back = has_user_code([*logits_processor, *stopping_criteria])
+def _fast(model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, given: dict[str, Any]) -> Any:
+    """The answer, or None if stock's loop must give it. `given` has that loop's other arguments."""
+    state, arguments = required_state(model.model), {name: given[name] for name in given.keys() - NOT_FOR_THE_MODEL}
+    calls_back, streamer, drafter = has_user_code([*processors, *criteria]), given.get("streamer"), None
     try:
         engine, wanted = (
             Engine(model, state),
-            request.read(model, input_ids, generation_config, synced_gpus, model_kwargs),
+            request.read(model, ids, config, given.get("synced_gpus", False), arguments),
         )
         require(not (calls_back and request.is_callers(wanted.cache)), "a processor or criterion may read the cache")
-        answer = Answer(wanted, stopping_criteria, generation_config, streamer)
+        if "inputs_tensor" in given:
+            require(len(ids) == 1, "there are drafts for several rows")
+            drafter = drafter_for(config, given.get("assistant_model"), given)
+        answer, sampler = Answer(wanted, criteria, config, streamer), Sampler(processors, config)
         decoder = Decoder(engine, wanted, answer.room)
     except NeedsStockLoop as reason:
         state.log.loop = f"stock's loop, because {reason}"
-    else:
-        state.log.loop = "the fast loop, " + ("replaying a CUDA graph" if engine.capturable else "without a CUDA graph")
-        loop.run(decoder, Sampler(logits_processor, generation_config), answer, calls_back or streamer is not None)
-        return answer.result()
-    return type(model)._sample(model, input_ids, *settings, synced_gpus, streamer, **model_kwargs)
+        return None
+    state.log.loop = "the fast loop, " + ("replaying a CUDA graph" if engine.capturable else "without a CUDA graph")
+    speculation = drafter and Speculation(drafter, decoder, sampler, answer)
+    loop.run(decoder, sampler, answer, speculation, calls_back or streamer is not None)
+    state.log.loop += f", with {speculation}" if speculation else ""
+    return answer.result()
+
+
+def _sample(
+    model: Any, ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **given: Any
+) -> Any:
+    settings = model, ids, logits_processor, stopping_criteria, generation_config
+    return type(model)._sample(*settings, **given) if (result := _fast(*settings, given)) is None else result
+
+
+def _assisted(
+    model: Any,
+    ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    inputs_tensor: Tensor,
+    **given: Any,
+) -> Any:
+    settings, given["inputs_tensor"] = (
+        (model, ids, logits_processor, stopping_criteria, generation_config),
+        inputs_tensor,
+    )
+    return type(model)._assisted_decoding(*settings, **given) if (result := _fast(*settings, given)) is None else result
+
+
+LOOPS = {
+    GenerationMode.GREEDY_SEARCH: _sample,
+    GenerationMode.SAMPLE: _sample,
+    GenerationMode.ASSISTED_GENERATION: _assisted,
+}

@@ -12,9 +12,11 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from ..hf.user_code import is_library_function
 from ..passes.stock import CACHE_ARGUMENT
+from ..runtime.batch import Numbers
 from .request import Request
 from .sampler import UNUSABLE
 
+NOT_FINITE = "cannot sample: the model's scores held NaN or infinity"
 ON_HOST = (stock.EosTokenCriteria, stock.MaxLengthCriteria)
 HOLDERS = (stock.LogitsProcessorList, stock.StoppingCriteriaList, stock.PrefixConstrainedLogitsProcessor)
 _side_stream = functools.cache(torch.cuda.Stream)
@@ -46,34 +48,53 @@ class Answer:
         """How many more tokens it may get."""
         return self.longest - self.sequences.shape[1]
 
+    def _keep(self, latest: dict[str, Tensor], rows: slice) -> None:
+        self.kept = {name: None if old is None else (*old, latest[name][rows]) for name, old in self.kept.items()}
+
     def append(self, tokens: Tensor, marked: Tensor, **latest: Tensor) -> Tensor:
         """On the device. Returns the tokens, with padding for the rows that have ended."""
         if len(self.padded):
             tokens, marked = (x.masked_fill(self.padded, self.pad) for x in (tokens, marked))  # type: ignore[arg-type]
         self.sequences = torch.cat([self.sequences, tokens], 1)
-        self.kept = {name: None if earlier is None else (*earlier, latest[name]) for name, earlier in self.kept.items()}
+        self._keep(latest, slice(None))
         self.latest = marked.to("cpu", non_blocking=marked.is_cuda)
         self.arrival = torch.cuda.current_stream(marked.device).record_event() if marked.is_cuda else None
         return tokens
 
+    @property
     def is_complete(self) -> bool:
+        return self.room <= 0 or bool(self.ended.all())
+
+    def receive(self) -> Numbers:
         """Waits for the latest tokens alone: other criteria get a stream of their own, beside the next step."""
         if self.arrival:
             self.arrival.synchronize()
         tokens, before = self.latest.numpy()[:, 0].copy(), self.ended.sum()
-        if tokens.min() == UNUSABLE != self.pad:
-            raise RuntimeError("cannot sample: the model's scores held NaN or infinity")
+        if (tokens[~self.ended] == UNUSABLE).any():
+            raise RuntimeError(NOT_FINITE)
         self.ended |= (tokens[:, None] == self.ends).any(1)
         if self.others:
             with torch.cuda.stream(_side_stream(self.sequences.device)) if self.arrival else contextlib.nullcontext():
                 self.ended |= self.others(self.sequences, self.kept["scores"]).bool().cpu().numpy()
         if self.streamer is not None:
             self.streamer.put(torch.from_numpy(tokens))
-        if self.room <= 0 or self.ended.all():
-            return True
         if self.pad is not None and self.ended.sum() > before:
             self.padded = torch.from_numpy(self.ended[:, None].copy()).to(self.sequences.device, non_blocking=True)
-        return False
+        return tokens
+
+    def extend(self, on_device: Tensor, tokens: list[int], **latest: Tensor) -> int:
+        """Add several tokens to the one row, up to the first that ends it, and return how many that is."""
+        longer, count = torch.cat([self.sequences, on_device[: len(tokens)].T], 1), 0
+        while count < len(tokens) and not self.is_complete:
+            if tokens[count] == UNUSABLE:
+                raise RuntimeError(NOT_FINITE)
+            self._keep(latest, slice(count, count + 1))
+            self.ended |= tokens[count] in self.ends
+            count += 1
+            if self.others:
+                self.ended |= bool(self.others(longer[:, : self.sequences.shape[1] + count], self.kept["scores"]))
+        self.sequences = longer[:, : self.sequences.shape[1] + count]
+        return count
 
     def result(self) -> Any:
         if self.streamer is not None:

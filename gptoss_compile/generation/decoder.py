@@ -40,7 +40,7 @@ class Decoder:
             request.width + min(new_tokens, FIRST_ROOM),
         )
         layers = adopt(request.cache, engine.windows, shape, engine.like, count, expected)
-        require(layers, "the cache is offloaded, records its past, or does not match the model")
+        require(layers, "the cache is offloaded, or does not match the model")
         self.engine, self.request, self.layers = engine, request, layers or []
         self.rows, self.length = np.arange(rows), request.past
 
@@ -80,7 +80,7 @@ class Decoder:
         count = tokens.shape[1]
         make_room(self.layers, self.length + count)
         batch = self._batch(self.rows, self.length, np.full(len(tokens), count))
-        return self.engine.run(batch, tokens.view(-1), self._positions(count).ravel())
+        return self.engine.run(batch, tokens.reshape(-1).long(), self._positions(count).ravel())
 
     def advance(self, count: int) -> None:
         self.length += count

@@ -11,7 +11,7 @@ from ..passes.stock import CACHE_ARGUMENT
 from ..runtime.batch import Numbers
 from .engine import require
 
-UNDERSTOOD = {"attention_mask", "position_ids", CACHE_ARGUMENT, "use_cache", "logits_to_keep", "tokenizer"}
+UNDERSTOOD = {"attention_mask", "position_ids", CACHE_ARGUMENT, "use_cache", "logits_to_keep"}
 
 
 @dataclass(frozen=True)

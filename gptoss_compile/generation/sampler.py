@@ -25,6 +25,11 @@ def _shortlist(processors: list[Any]) -> tuple[int, int]:
     return len(processors), 0
 
 
+def _shortest(processor: Any) -> int:
+    length = getattr(processor, "min_length", None)
+    return processor.prompt_length_to_skip + processor.min_new_tokens if length is None else length
+
+
 class Sampler:
     def __init__(self, processors: Any, config: Any) -> None:
         self.processors, self.samples = list(processors), bool(config.do_sample)
@@ -38,17 +43,25 @@ class Sampler:
         """Stock's minimum lengths make several passes over the vocabulary, even once they have no effect."""
         if type(processor) not in MINIMUM_LENGTHS:
             return processor(sequences, scores)
-        shortest = getattr(processor, "min_length", None)
-        if sequences.shape[1] >= (
-            processor.prompt_length_to_skip + processor.min_new_tokens if shortest is None else shortest
-        ):
+        if sequences.shape[1] >= _shortest(processor):
             return scores
         if id(processor) not in self.banned:
             ends = processor.eos_token_id.flatten().to(scores.device)
             self.banned[id(processor)] = ends[(ends >= 0) & (ends < scores.shape[1])]
         return scores.index_fill(1, self.banned[id(processor)], -torch.inf)
 
-    def noise(self, scores: Tensor) -> Tensor:
+    def along(self, sequence: Tensor, draft: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The marked tokens and the scores, for the logits after one row and after each token of its draft."""
+        lengths = range(sequence.shape[1] + 1, sequence.shape[1] + len(logits))
+        if all(
+            type(p) in WARPERS or (type(p) in MINIMUM_LENGTHS and _shortest(p) not in lengths) for p in self.processors
+        ):
+            return self(sequence, logits)[1:]
+        longer = torch.cat([sequence, draft.to(sequence)], 1)
+        each = [self(longer[:, : sequence.shape[1] + n], logits[n : n + 1]) for n in range(len(logits))]
+        return torch.cat([found[1] for found in each]), torch.cat([found[2] for found in each])
+
+    def _noise(self, scores: Tensor) -> Tensor:
         """`multinomial` takes the argmax of p / noise. Drawing the same noise gives stock's tokens for a seed."""
         with capturing:
             return torch.empty_like(scores, memory_format=torch.contiguous_format).exponential_()
@@ -60,7 +73,7 @@ class Sampler:
         if not self.samples:
             tokens = scores.argmax(-1, keepdim=True)
             return tokens, tokens, scores
-        noise, candidates = self.noise(scores), None
+        noise, candidates = self._noise(scores), None
         if 0 < self.candidates < scores.shape[1]:
             scores, candidates = scores.topk(self.candidates, sorted=False)
             noise = noise.gather(1, candidates)

@@ -34,6 +34,7 @@ class Resident(DynamicLayer):
     where: list[int]
     length: int
     ring: int
+    recorded: int | None  # If it records its past for a `crop`, the first column that it holds.
     keys, values = _releasing("keys"), _releasing("values")
 
     def place(self, pool: Tensor) -> None:
@@ -47,7 +48,8 @@ class Resident(DynamicLayer):
 
     def held(self) -> Any:
         """The slots of the columns that the stock layer would hold."""
-        first = max(self.length - self.sliding_window + 1, 0) if self.stock.is_sliding else 0  # type: ignore[attr-defined]
+        first = max(self.length - self.sliding_window + 1, 0) if self.stock.is_sliding else 0
+        first = first if self.recorded is None else self.recorded
         if self.ring:
             return torch.arange(first, self.length, device=self.pool.device) % self.ring
         return slice(first, self.length)
@@ -57,7 +59,7 @@ class Resident(DynamicLayer):
             half[:, :, self.held()].transpose(0, 1).clone(memory_format=torch.contiguous_format) for half in self.pool
         )
         self.__class__ = self.stock
-        for name in ("pool", "halves", "where", "length", "ring"):
+        for name in ("pool", "halves", "where", "length", "ring", "recorded"):
             delattr(self, name)
         vars(self).update(keys=keys, values=values)
         return self
@@ -67,6 +69,12 @@ class Resident(DynamicLayer):
 
     def get_seq_length(self) -> int:
         return self.cumulative_length if self.stock.is_sliding else self.length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self.stock.is_sliding or not -self.length < tokens_to_remove <= 0:
+            self.release().crop(tokens_to_remove)
+        else:
+            self.length += tokens_to_remove
 
     def reorder_cache(self, rows: Tensor) -> None:
         with torch.inference_mode(False):
@@ -80,20 +88,27 @@ class ResidentSliding(Resident, DynamicSlidingWindowLayer):
 RESIDENT = {kind.stock: kind for kind in (Resident, ResidentSliding)}
 
 
+def _records(layer: Any) -> bool:
+    return getattr(layer, "record_past", False)
+
+
 def _fits(layer: Any, window: int | None, past: int, shape: tuple[int, int, int], like: Tensor) -> bool:
     """Whether the layer holds what the model's own forwards would have left in it."""
     if layer.get_seq_length() != past:
         return False
-    if layer.is_sliding and (layer.sliding_window != window or window == 1 or getattr(layer, "record_past", False)):
+    if layer.is_sliding and (layer.sliding_window != window or window == 1):
         return False
+    if isinstance(layer, Resident) and _records(layer) != (layer.recorded is not None):
+        layer.release()
     if isinstance(layer, Resident):
         pool = layer.pool
         same = (pool.shape[2], pool.shape[1], pool.shape[4]) == shape and layer.length == past
         return same and pool.dtype == like.dtype and pool.device == like.device
     if type(layer) not in RESIDENT or "update" in vars(layer):
         return False
-    held = (*shape[:2], min(past, layer.sliding_window - 1) if layer.is_sliding else past, shape[2])
-    wanted = held, like.dtype, like.device, False
+    held = min(past, layer.sliding_window - 1) if layer.is_sliding else past
+    held = min(max(layer.keys.shape[-2], held), past) if past and _records(layer) else held
+    wanted = (*shape[:2], held, shape[2]), like.dtype, like.device, False
     return not past or all((x.shape, x.dtype, x.device, x.requires_grad) == wanted for x in (layer.keys, layer.values))
 
 
@@ -115,7 +130,8 @@ def _take_in(layer: Any, past: int, size: int, shape: tuple[int, int, int], like
     stock = vars(layer).pop("keys"), vars(layer).pop("values")
     layer.__class__ = RESIDENT[type(layer)]
     vars(layer).update(is_initialized=True, dtype=like.dtype, device=like.device, length=past)
-    layer.ring = layer.sliding_window + SPARE if layer.is_sliding and uses_rings(like) else 0
+    layer.recorded = (past and past - stock[0].shape[-2]) if _records(layer) else None
+    layer.ring = layer.sliding_window + SPARE if layer.is_sliding and uses_rings(like) and not _records(layer) else 0
     layer.place(_pool(shape, layer.ring or size, like))
     for half, states in zip(layer.pool, stock, strict=True) if past else ():
         half[:, :, layer.held()] = states.transpose(0, 1)

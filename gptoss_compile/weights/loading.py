@@ -26,7 +26,7 @@ from ..ops import mxfp4
 from ..ops.packed import Packed, empty_like
 from ..passes.experts import WEIGHTS
 from . import experts as weights
-from . import placing, revisions
+from . import offloading, placing, revisions
 from .sharding import PARTS, own_slice, plan_for_parts
 
 METHOD = "gptoss_compile"  # A name of our own: stock's "mxfp4" entry stays as it is.
@@ -150,10 +150,11 @@ def load(source: str | os.PathLike[str], *, stays_packed: bool = True, **argumen
         config = read_config(config or source, **{k: v for k, v in arguments.items() if "dtype" not in k})
         arguments = {k: v for k, v in arguments.items() if "dtype" in k or not hasattr(config, k)}
     kind, packed = _class_of(config, has_labels), is_mxfp4(config)
+    offloaded = None
     if arguments.get("device_map") == "auto":
         dtype = arguments.get("dtype") or arguments.get("torch_dtype")
-        needed = placing.weight_bytes(kind, config, dtype, packed and stays_packed)
-        arguments["device_map"] = placing.one_card_or_auto(needed, arguments.get("max_memory"))
+        sizes = placing.sizes_from(kind, config, dtype, packed and stays_packed)
+        arguments["device_map"], offloaded = placing.choose(sizes, packed and stays_packed, arguments.get("max_memory"))
     if packed:
         config.quantization_config = {"quant_method": METHOD}
     try:
@@ -169,6 +170,8 @@ def load(source: str | os.PathLike[str], *, stays_packed: bool = True, **argumen
         for experts in weights.experts_of(model):
             _join_parts(experts)
         forget_quantizer(model)
+    if offloaded:
+        vars(offloading.place(model, *offloaded)).pop("hf_device_map", None)
     return model, info
 
 

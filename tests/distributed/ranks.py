@@ -15,7 +15,6 @@ from transformers import DistributedConfig
 
 import helpers
 from gptoss_compile import from_pretrained, optimize, report, restore
-from gptoss_compile.compile import compiler
 from gptoss_compile.weights.experts import packed_weights
 from helpers import OPS, assert_same, counting_ops, small_stock
 
@@ -40,7 +39,7 @@ def assert_trains_as_one_process(model, runner, tokens, own_tokens):
         with counting_ops() as counts:
             runner(own_tokens, labels=own_tokens, use_cache=False).loss.backward()
     assert counts["_mxfp4_moe_backward"] == counts["_sink_attention_backward"] == 2, (counts, str(report(model)))
-    assert counts["add_rms_norm"] and not counts["_dequantize"]
+    assert counts["norm"] and not counts["_dequantize"]
     assert len(packed_weights(model)) == 4
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -92,7 +91,6 @@ def fsdp():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    compiler.inductor = lambda module, inputs, log: module.forward
     for scenario in sys.argv[2:]:
         torch.manual_seed(0)
         globals()[scenario]()

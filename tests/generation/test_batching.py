@@ -7,7 +7,7 @@ from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConf
 from benchmarks import models
 from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
-from gptoss_compile.ops import paged_attention
+from gptoss_compile.ops import paged
 from helpers import DEVICE, compiles, pair, small_stock, tokens
 
 
@@ -26,8 +26,8 @@ def one_by_one(model, prompts, count):
 @pytest.fixture
 def paged_calls(monkeypatch):
     """The profiler does not follow the manager's thread."""
-    calls, stock = [], paged_attention.Pages
-    monkeypatch.setattr(paged_attention, "Pages", lambda *parts: calls.append(1) or stock(*parts))
+    calls, stock = [], paged.Slots
+    monkeypatch.setattr(paged, "Slots", lambda *parts: calls.append(1) or stock(*parts))
     return calls
 
 
@@ -82,7 +82,6 @@ def test_a_kept_manager_sees_new_weights():
     model.destroy_cached_continuous_batching_manager()
 
 
-@pytest.mark.slow
 def test_hooks_fire_on_stocks_attention(paged_calls):
     (model, stock), prompts, seen = pair(), [[5, 6, 7], [8] * 12], []
     model.model.layers[1].register_forward_hook(lambda *_: seen.append(1))

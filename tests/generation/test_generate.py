@@ -1,7 +1,9 @@
 import collections
 import concurrent.futures
+import contextlib
 import copy
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -12,45 +14,34 @@ from benchmarks import models
 from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL
 from gptoss_compile.diagnostics.accuracy import median_error
-from gptoss_compile.generation import decoder, prefill
+from gptoss_compile.generation import decoder
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
-from helpers import DEVICE, assert_same, compiles, counting_ops, padded, pair, small_stock, tokens
+from helpers import (
+    DEVICE,
+    Collector,
+    assert_same,
+    assert_same_cache,
+    compiles,
+    counting_ops,
+    padded,
+    pair,
+    seeded,
+    small_stock,
+    tokens,
+)
 
-ON_DEVICE = "the fast loop, " + ("replaying a CUDA graph" if DEVICE == "cuda" else "without a CUDA graph")
-ON_HOST = f"{ON_DEVICE}, with a host sync"
-STOCK = "stock's loop"
+FAST, STOCK = "the fast loop, ", "stock's loop"
 
 
-@pytest.fixture(scope="module")
-def both():
-    torch.manual_seed(0)
+@pytest.fixture
+def both(route):
     return pair()
 
 
-def seeded(model, seed=0, **arguments):
-    torch.manual_seed(seed)
-    return model.generate(**{"max_new_tokens": 20} | arguments)
-
-
-def assert_same_tokens(both, loop=ON_DEVICE, **arguments):
+def assert_same_tokens(both, loop=FAST, **arguments):
     ours, theirs = (seeded(model, **arguments) for model in both)
-    assert torch.equal(ours, theirs)
-    found = report(both[0]).loop
-    assert found == loop if loop == ON_DEVICE else found.startswith(loop)
+    assert torch.equal(ours, theirs) and report(both[0]).loop.startswith(loop)
     return ours
-
-
-class Collector:
-    def __init__(self, fail_at=None, error=None):
-        self.calls, self.fail_at, self.error = [], fail_at, error
-
-    def put(self, value):
-        self.calls.append(value.tolist())
-        if len(self.calls) == self.fail_at:
-            raise self.error
-
-    def end(self):
-        self.calls.append("end")
 
 
 MANY_ENDS = list(range(1, 40))
@@ -83,9 +74,7 @@ def test_ops_run_and_nothing_compiles_for_new_shapes():
     seeded(both[0], **padded(4))
     with counting_ops() as counts:
         seeded(both[0], **padded(4))
-    assert all(
-        counts[op] for op in ("_qkv_rope_store", "_sink_attention_forward", "_norm_route", "mxfp4_moe", "_linear")
-    )
+    assert all(counts[op] for op in ("_qkv_rope", "attention", "_norm_route", "_experts", "_linear"))
     for count, lengths in ((5, (4,)), (40, (30, 2)), (5, (7,))):
         ours = assert_same_tokens(both, **padded(*lengths), max_new_tokens=count)
         results.append((ours, ours.clone()))
@@ -93,7 +82,7 @@ def test_ops_run_and_nothing_compiles_for_new_shapes():
 
 
 def test_chunked_prefill_and_a_growing_cache(both, monkeypatch):
-    monkeypatch.setattr(prefill, "CHUNK", 11)
+    monkeypatch.setattr(decoder, "CHUNK", 11)
     monkeypatch.setattr(decoder, "FIRST_ROOM", 1)
     assert_same_tokens(both, **padded(250, 3, 17, 11, 1), max_new_tokens=30, eos_token_id=None)
 
@@ -102,7 +91,7 @@ def test_streamer_gets_stocks_calls(both):
     inputs, streamers = padded(5, 9), [Collector(), Collector()]
     for model, streamer in zip(both, streamers, strict=True):
         seeded(model, **inputs, streamer=streamer, do_sample=True, eos_token_id=MANY_ENDS, max_new_tokens=200)
-    assert streamers[0].calls == streamers[1].calls and report(both[0]).loop == ON_DEVICE
+    assert streamers[0].calls == streamers[1].calls and report(both[0]).loop.startswith(FAST)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +103,7 @@ def test_streamer_gets_stocks_calls(both):
     ],
 )
 def test_custom_processors_and_criteria(both, settings):
-    assert_same_tokens(both, ON_HOST, **padded(5, 9), **settings)
+    assert_same_tokens(both, **padded(5, 9), **settings)
 
 
 def test_scores_and_logits(both):
@@ -142,33 +131,93 @@ def test_a_returned_cache_serves_the_next_turn_in_either_model(both, lengths):
     expected = seeded(both[1], **turn).logits
     for model, first in ((both[0], firsts[0]), (both[0], firsts[1]), (both[1], firsts[0])):
         assert_same(seeded(model, **turn, **{CACHE_ARGUMENT: copy.deepcopy(first[CACHE_ARGUMENT])}).logits, expected)
-    assert report(both[0]).loop.startswith(ON_HOST)
+    assert report(both[0]).loop.startswith(FAST)
 
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
         ({"num_beams": 2}, "beam_search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted_generation"),
         ({"use_cache": False}, "use_cache is off"),
         ({"attention_mask": torch.tensor([[1, 0, 1] * 4], device=DEVICE)}, "padding is not all on the left"),
     ],
 )
-def test_the_rest_takes_stocks_loop_on_fused_ops(settings, reason):
-    both = pair()
+def test_the_rest_takes_stocks_loop_on_fused_ops(both, settings, reason):
     settings = {"input_ids": tokens(1, 4).repeat(1, 3), "max_new_tokens": 8, **settings}
     assert_same_tokens(both, STOCK, **settings)
     with counting_ops() as counts:
         seeded(both[0], **settings)
-    assert reason in report(both[0]).loop and counts["mxfp4_moe"] and not report(both[0]).misses
+    assert reason in report(both[0]).loop and counts["experts"] and not report(both[0]).misses
 
 
-@pytest.mark.slow
-def test_assisted_by_another_optimized_model():
-    (model, stock), (assistant, _), ids = pair(), pair(), tokens(1, 10)
-    assert torch.equal(
-        model.generate(ids, assistant_model=assistant, max_new_tokens=5), stock.generate(ids, max_new_tokens=5)
-    )
+def test_the_generator_is_left_as_stock_leaves_it(both):
+    inputs, answers = padded(5), []
+    for model in both:
+        torch.manual_seed(0)
+        settings = {"do_sample": True, "eos_token_id": MANY_ENDS, "max_new_tokens": 200}
+        answers.append(
+            [model.generate(**inputs, **settings).tolist() for _ in range(3)] + [torch.rand(3, device=DEVICE).tolist()]
+        )
+    assert answers[0] == answers[1] and report(both[0]).loop.startswith(FAST)
+
+
+def test_a_cache_with_no_config_can_be_cropped_past_the_window(both):
+    ids, results = tokens(1, 5), []
+    for model in both:
+        settings = {CACHE_ARGUMENT: (cache := transformers.DynamicCache()), "eos_token_id": None}
+        first = seeded(model, input_ids=ids, max_new_tokens=40, **settings)
+        cache.crop(-20)
+        again = seeded(model, input_ids=first[:, :-20], return_dict_in_generate=True, output_logits=True, **settings)
+        results.append((again.logits, cache))
+    assert_same(results[0][0], results[1][0])
+    assert_same_cache(results[0][1], results[1][1])
+    assert report(both[0]).loop.startswith(FAST)
+
+
+@pytest.mark.parametrize("reader", ["criterion", "streamer", "interrupt"])
+def test_the_callers_cache_is_as_stocks_at_each_step(both, reader):
+    inputs, results = padded(5), []
+
+    def run(model):
+        seen, cache = [], transformers.DynamicCache(config=model.config)
+
+        def read(*_, **__):
+            seen.append(cache.layers[0].keys.clone())
+            return torch.zeros(1, dtype=torch.bool, device=DEVICE)
+
+        streamer = Collector(12, read if reader == "streamer" else mock.Mock(side_effect=KeyboardInterrupt))
+        settings = {"stopping_criteria": [read]} if reader == "criterion" else {"streamer": streamer}
+        with contextlib.suppress(KeyboardInterrupt):
+            seen.append(seeded(model, **inputs, **settings, **{CACHE_ARGUMENT: cache}, eos_token_id=None))
+        return seen, cache
+
+    results = [run(model) for model in both]
+    assert_same(results[0][0], results[1][0])
+    assert_same_cache(results[0][1], results[1][1])
+
+
+def test_a_callback_may_change_the_model(both):
+    def run(model):
+        def steer(ids, scores):
+            if ids.shape[1] == 12:
+                model.model.layers[0].register_forward_hook(lambda _, __, hidden: -hidden)
+            return scores
+
+        return seeded(model, **inputs, logits_processor=[steer], eos_token_id=None)
+
+    inputs = padded(5, 9)
+    plain = seeded(both[1], **inputs, eos_token_id=None)
+    ours, theirs = map(run, both)
+    assert torch.equal(ours, theirs) and not torch.equal(ours, plain) and "callback" in report(both[0]).loop
+
+
+def test_an_fp32_model_under_bf16_autocast():
+    (model, stock), inputs = pair(), padded(5, 30, 17)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        ours = seeded(model, **inputs, return_dict_in_generate=True, output_logits=True, eos_token_id=None)
+        theirs = forced_logits(stock, inputs, ours)
+    assert_accurate(torch.stack(ours.logits, 1).bfloat16(), theirs, forced_logits(stock, inputs, ours), median_error)
+    assert not report(model).misses
 
 
 def test_static_caches(both):
@@ -189,7 +238,11 @@ def test_hooks_fire_for_every_token():
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
 def test_errors_leave_the_model_usable(both, error):
     with pytest.raises(error):
-        seeded(both[0], **padded(5), streamer=Collector(4, error), eos_token_id=None)
+        seeded(both[0], **padded(5), streamer=Collector(4, mock.Mock(side_effect=error)), eos_token_id=None)
+    with pytest.raises(IndexError, match="token ids must be from 0 to 399, not -100"):
+        seeded(both[0], input_ids=tokens(1, 3) * 0 - 100)
+    with pytest.raises(TypeError, match="input_ids must be int64 or int32"):
+        seeded(both[0], input_ids=tokens(1, 3).float())
     with pytest.raises(IndexError, match="token ids must be from 0 to 399"):
         seeded(both[0], input_ids=tokens(1, 3) + 400)
     assert_same_tokens(both, **padded(5))
@@ -202,7 +255,8 @@ def test_sampling_from_nan_raises_as_in_stock(both, top_k):
     row.fill_(torch.nan)
     try:
         with pytest.raises(RuntimeError, match="NaN or infinity"):
-            seeded(both[0], **inputs)
+            seeded(both[0], **inputs, streamer=(streamer := Collector()), max_new_tokens=300)
+        assert len(streamer.calls) == 1  # The prompt.
     finally:
         row.copy_(kept)
     assert_same_tokens(both, **inputs)
@@ -220,7 +274,7 @@ def test_threads(both):
     assert all(map(torch.equal, results, expected))
 
 
-def test_changed_weights_and_modes_never_replay_a_stale_graph():
+def test_changed_weights_and_modes_never_replay_a_stale_graph(replays):
     both, inputs = pair(), padded(6)
     seen = [assert_same_tokens(both, **inputs)]
     for change in (
@@ -233,6 +287,7 @@ def test_changed_weights_and_modes_never_replay_a_stale_graph():
             change(model)
         seen.append(assert_same_tokens(both, **inputs))
         assert not torch.equal(*seen[-2:])
+    assert replays
     with torch.inference_mode():
         assert_same_tokens(both, **inputs)
     assert_same_tokens(both, **inputs)
@@ -249,16 +304,16 @@ def test_pipeline_and_stop_strings_on_the_small_model():
         transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=DEVICE)("The class", **settings)
         for model in both
     )
-    assert ours == theirs and report(both[0]).loop == ON_DEVICE
+    assert ours == theirs and report(both[0]).loop.startswith(FAST)
     inputs = tokenizer("The class", return_tensors="pt").to(DEVICE)
-    stopped = assert_same_tokens(both, ON_HOST, **inputs, stop_strings=["e"], tokenizer=tokenizer)
+    stopped = assert_same_tokens(both, **inputs, stop_strings=["e"], tokenizer=tokenizer)
     assert stopped.shape[1] < 20
 
 
-def test_sampled_tokens_follow_stocks_distribution(both):
+def test_sampled_tokens_follow_stocks_distribution():
     """Through the shortlist, and at the second token, which comes from the decode step."""
     ids, rows = tokens(1, 5), 8000
-    model, stock = both
+    model, stock = pair()
     drawn = seeded(model, input_ids=ids, do_sample=True, top_k=4, num_return_sequences=rows, max_new_tokens=2)[:, 5:]
     first = int(drawn[:, 0].mode().values)
     settings = {
@@ -275,6 +330,13 @@ def test_sampled_tokens_follow_stocks_distribution(both):
     assert sum(abs(count / counts.total() - expected[token]) for token, count in counts.items()) < 0.08
 
 
+@torch.no_grad()
+def forced_logits(model, inputs, answer):
+    count = len(answer.logits)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, count), value=1)
+    return model(answer.sequences, mask, (mask.cumsum(1) - 1).clamp(min=0)).logits[:, -count - 1 : -1]
+
+
 def assert_loop_is_accurate(model, stock, inputs, count):
     ours = seeded(
         model,
@@ -285,10 +347,7 @@ def assert_loop_is_accurate(model, stock, inputs, count):
         return_dict_in_generate=True,
         output_logits=True,
     )
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, count), value=1)
-    forced = {"input_ids": ours.sequences, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-    with torch.no_grad():
-        theirs, exact = stock(**forced).logits[:, -count - 1 : -1], stock.float()(**forced).logits[:, -count - 1 : -1]
+    theirs, exact = forced_logits(stock, inputs, ours), forced_logits(stock.float(), inputs, ours)
     assert_accurate(torch.stack(ours.logits, 1).bfloat16(), theirs, exact, median_error)
 
 
@@ -313,7 +372,11 @@ def test_dense_experts_replay_too():
 def test_memory_is_flat_over_200_calls():
     (model, _), shapes, marks = pair(torch.bfloat16), [(3,), (300, 7), (40,) * 9, (1500,)], []
     for call in range(200):
-        seeded(model, **padded(*shapes[call % 4]), do_sample=call % 3 == 0, max_new_tokens=3 + call % 5)
+        inputs = padded(*shapes[call % 4])
+        seeded(model, **inputs, do_sample=call % 3 == 0, max_new_tokens=3 + call % 6)
+        with model.model.layers[call % 2].register_forward_hook(lambda *_: None), torch.set_grad_enabled(call % 3 == 1):
+            model(**inputs, use_cache=call % 3 == 0)
+            seeded(model, **inputs, max_new_tokens=3)
         if call in (47, 191):
             gc.collect()
             marks.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))

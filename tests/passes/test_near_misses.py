@@ -1,15 +1,22 @@
-"""Code that nearly matches must run as written, and the report must say where it differed."""
+"""Code that nearly matches must run as written, and a miss must say where it differed."""
 
+import copy
 import functools
+import logging
+import re
+import warnings
 
 import pytest
 import torch
 from transformers.models.gpt_oss import modeling_gpt_oss
 
-from gptoss_compile import NotFusedError, optimize, report
+from gptoss_compile import NotFusedError, optimize, passes, report
+from gptoss_compile.compile import backend, graphs
+from gptoss_compile.hf import user_code
+from gptoss_compile.hf.overrides import remove_overrides
 from gptoss_compile.ops import cpu
 from gptoss_compile.passes import PASSES, pattern
-from helpers import DEVICE, OPS, assert_same, assert_same_logits, pair, reasons, tokens
+from helpers import DEVICE, OPS, assert_same, assert_same_logits, padded, pair, reasons, seeded, tokens
 
 ATTENTION, EXPERTS, NORM = OPS
 
@@ -19,6 +26,18 @@ def both(change, **settings):
     for model in models:
         change(model.model)
     return models
+
+
+def misses_under_the_backend(stock, monkeypatch, caplog):
+    """Only the backend traces user code. `optimize` runs it as Python."""
+    monkeypatch.setattr(backend, "inductor", lambda module, inputs: module.forward)
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    model, ids = optimize(copy.deepcopy(stock)), tokens(2, 9)
+    remove_overrides(model)
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_same(torch.compile(model, backend="gptoss", fullgraph=True)(ids).logits, stock(ids).logits)
+    return caplog.text
 
 
 def llama_norm(norm, x):
@@ -34,14 +53,15 @@ def norm_over_tokens(norm, x):
 @pytest.mark.parametrize(
     ("forward", "reason"), [(llama_norm, "mul at test_near_misses.py"), (norm_over_tokens, "has -2")]
 )
-def test_other_norms(forward, reason):
+def test_other_norms(forward, reason, monkeypatch, caplog):
     def change(backbone):
         for norm in (backbone.norm, backbone.layers[0].post_attention_layernorm):
             norm.forward = functools.partial(forward, norm)
 
     model, stock = both(change)
-    assert_same_logits(model, stock, (ATTENTION, EXPERTS), input_ids=tokens(2, 9))
-    assert any(reason in found for found in reasons(model, "norm"))
+    assert_same_logits(model, stock, input_ids=tokens(2, 9))
+    assert reasons(model, "norm") == {"it has a wrapped forward"}
+    assert reason in misses_under_the_backend(stock, monkeypatch, caplog)
 
 
 def halves_gate(experts, gate_up):
@@ -57,14 +77,17 @@ def lopsided_gate(experts, gate_up):
 
 
 @pytest.mark.parametrize("gate", [halves_gate, lopsided_gate])
-def test_other_activations(gate):
+def test_other_activations(gate, monkeypatch, caplog):
     def change(backbone):
         experts = backbone.layers[0].mlp.experts
         experts._apply_gate = functools.partial(gate, experts)
 
     model, stock = both(change)
     assert_same_logits(model, stock, (ATTENTION, NORM), input_ids=tokens(2, 9))
-    assert "test_near_misses.py" in reasons(model, "experts").pop()
+    assert reasons(model, "experts") == {"it has its own _apply_gate"}
+    assert re.search(
+        "experts pass declined: .*test_near_misses.py", misses_under_the_backend(stock, monkeypatch, caplog)
+    )
 
 
 def test_numbers_are_read_from_the_graph():
@@ -99,13 +122,6 @@ def test_a_callers_own_mask_may_be_anything():
     assert_same_logits(*pair(), input_ids=tokens(2, 11), attention_mask=mask)
 
 
-@pytest.fixture
-def retraced():
-    pattern.traced.cache_clear()
-    yield
-    pattern.traced.cache_clear()
-
-
 def test_a_transformers_with_other_maths(monkeypatch, retraced):
     stock_attention = modeling_gpt_oss.eager_attention_forward
 
@@ -113,6 +129,9 @@ def test_a_transformers_with_other_maths(monkeypatch, retraced):
         return stock_attention(module, query * 2, *args, **kwargs)
 
     monkeypatch.setattr(modeling_gpt_oss, "eager_attention_forward", sharper)
+    assert_same_logits(*pair(), (EXPERTS, NORM), input_ids=tokens(2, 9))
+    monkeypatch.setattr(user_code, "_is_library_file", lambda path: True)
+    monkeypatch.setattr(graphs, "_graphs", type(graphs._graphs)())
     with pytest.warns(UserWarning, match="attention pass is off, because the installed transformers computes"):
         assert_same_logits(*pair(), (EXPERTS, NORM), input_ids=tokens(2, 9))
 
@@ -127,8 +146,27 @@ def test_checking_the_patterns_builds_no_cpu_kernel(monkeypatch, retraced):
 
 def test_a_transformers_that_lacks_what_we_trace(monkeypatch, retraced):
     model, stock = pair()
-    monkeypatch.delattr(modeling_gpt_oss, "GptOssRMSNorm")
-    with pytest.warns(UserWarning, match="norm pass is off") as caught:
+    monkeypatch.setattr(passes.stock, "function", lambda name: getattr(modeling_gpt_oss, name.replace("RMS", "Lost")))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
         assert_same_logits(model, stock, (ATTENTION, EXPERTS), input_ids=tokens(2, 9))
+    assert sum("norm pass is off" in str(warning.message) for warning in caught) == 1
+    assert "GptOssLostNorm" in report(model).misses[0].reason
+
+
+@pytest.mark.parametrize("rewriter", passes.LAYER_PASSES, ids=lambda rewriter: rewriter.name)
+def test_a_pass_that_raises_is_undone(rewriter, monkeypatch):
+    def broken(scope, run=rewriter.run):
+        if run(scope):
+            raise AttributeError("a fault of ours")
+        return []
+
+    monkeypatch.setattr(graphs, "_graphs", type(graphs._graphs)())
+    monkeypatch.setattr(rewriter, "run", broken)
+    both, inputs = pair(), padded(5, 9)
+    with pytest.warns(
+        UserWarning, match=f"{rewriter.name} pass is off, because it raised AttributeError: a fault"
+    ) as caught:
+        assert torch.equal(*(seeded(model, **inputs) for model in both))
     assert sum("gptoss_compile" in str(warning.message) for warning in caught) == 1
-    assert "GptOssRMSNorm" in report(model).misses[0].reason
+    assert any(miss.pass_name == rewriter.name and "a fault of ours" in miss.reason for miss in report(both[0]).misses)

@@ -4,17 +4,27 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from gptoss_compile.generation.step import Tracer
+from gptoss_compile.compile import graphs, kinds
+from gptoss_compile.diagnostics.reporting import layer_inputs
+from gptoss_compile.options import Options
 from gptoss_compile.passes.render import layer_lines
-from gptoss_compile.state import required_state
 from gptoss_compile.testing import snapshot
-from helpers import pair
+from helpers import EXPERT_WEIGHTS, pair, with_lora
 
 
-def step(*disable):
-    model, _ = pair(torch.bfloat16, {"disable": disable})
-    graph = Tracer(model, required_state(model.model)).bind(model).graph
-    return "\n".join(line.text for line in layer_lines(graph, 1))
+def step(*disable, **adapters):
+    """The layer after every pass."""
+    model, stages = pair(torch.bfloat16)[0], []
+    if adapters:
+        with_lora(model, **adapters)
+    mode, options = graphs.Mode(layer_inputs(model.model), None, False), Options(disable=frozenset(disable))
+    graphs.build(kinds.LAYER, model.model.layers[1], mode, options, lambda _, graph: stages.append(layer_lines(graph)))
+    return "\n".join(line.text for line in stages[-1])
+
+
+@pytest.mark.oldest
+def test_lora_on_attention_and_experts():
+    assert_expected_inline(step(target_modules=["q_proj", "o_proj"], target_parameters=EXPERT_WEIGHTS), """""")
 
 
 @pytest.mark.oldest
@@ -53,7 +63,7 @@ v26 = gptoss.add_rms_norm(v25, v21[1], norm.weight, 1e-05)""",
 
 
 @pytest.mark.oldest
-def test_generation_step():
+def test_every_pass():
     assert_expected_inline(
         step(),
         """\
@@ -70,7 +80,7 @@ v8 = gptoss.add_rms_norm(v7, v5[1], norm.weight, 1e-05)""",
 
 
 @pytest.mark.oldest
-def test_generation_step_without_qkv_and_router():
+def test_without_qkv_and_router():
     assert_expected_inline(
         step("qkv", "router"),
         """\
@@ -90,7 +100,8 @@ v11 = gptoss.add_rms_norm(v10, v6[1], norm.weight, 1e-05)""",
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [("rope_store", "_rope_store"), ("linear", "_linear"), ("last_layer", "columns")]
+    ("name", "call"),
+    [("rope_store", "_rope"), ("residual", "_experts"), ("linear", "_linear"), ("last_layer", "columns")],
 )
 @pytest.mark.oldest
 def test_off_switch(name, call):

@@ -7,16 +7,22 @@ import torch
 from accuracy import assert_accurate
 
 from gptoss_compile import optimize, report
-from helpers import OPS, assert_same, assert_same_logits, compiles, counting_ops, padded, pair, stock_model, tokens
+from gptoss_compile.ops import moe
+from helpers import (
+    EXPERT_WEIGHTS,
+    assert_same,
+    assert_same_logits,
+    compiles,
+    counting_ops,
+    padded,
+    pair,
+    reasons,
+    stock_model,
+    tokens,
+    with_lora,
+)
 
-EXPERT_WEIGHTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 BACKWARD_OPS = ("_sink_attention_backward", "_mxfp4_moe_backward")
-pytestmark = pytest.mark.usefixtures("through_autograd")
-
-
-def with_lora(model, **targets):
-    torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **targets))
 
 
 def gradients(model, inputs, **settings):
@@ -27,7 +33,7 @@ def gradients(model, inputs, **settings):
     return {"loss": outputs.loss} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_same_gradients(model, stock, inputs, ran=(*OPS, *BACKWARD_OPS), **settings):
+def assert_same_gradients(model, stock, inputs, ran=("attention", "norm", *BACKWARD_OPS), **settings):
     ours, theirs = (gradients(m, inputs, **settings) for m in (model, stock))
     with counting_ops() as counts:
         gradients(model, inputs, **settings)
@@ -49,8 +55,6 @@ def test_gradients(checkpointing, router_logits):
     assert sum("frozen" in str(warning.message) for warning in caught) == 1 and compiles(models[0]) == 1
 
 
-@pytest.mark.inductor
-@pytest.mark.slow
 def test_bf16_lora_gradients_meet_the_accuracy_rule():
     stock = with_lora(stock_model(torch.bfloat16, num_experts_per_tok=6), target_modules=["q_proj", "v_proj"])
     stock.gradient_checkpointing_enable()
@@ -62,19 +66,53 @@ def test_bf16_lora_gradients_meet_the_accuracy_rule():
     assert_accurate(ours.bfloat16(), theirs.bfloat16(), exact)
 
 
-@pytest.mark.inductor
-@pytest.mark.slow
 def test_full_fine_tuning_with_dense_experts():
     model, stock = pair(options={"experts": "dense"})
     assert_same_gradients(model, stock, padded(12, 7), ("_sink_attention_backward", "add_rms_norm"))
     assert_same(*(m.model.layers[0].mlp.experts.gate_up_proj.grad for m in (model, stock)))
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_skips_only_the_experts_forward_that_nothing_reads(reentrant, monkeypatch):
+    both, calls, forward = [with_lora(m, target_modules=["q_proj"]) for m in pair()], [], moe._forward
+    for model in both:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+        model.base_model.model.model.layers[0].register_forward_hook(lambda _, __, hidden: hidden.sin())
+    assert_same_gradients(*both, inputs := padded(12, 7))
+    monkeypatch.setattr(moe, "_forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    gradients(both[0], inputs)
+    assert len(calls) == 3
+
+
+def test_hidden_states_are_in_the_graph_and_it_can_be_kept():
+    ids, found = tokens(2, 9), []
+    for model in pair():
+        outputs = model(ids, labels=ids, output_hidden_states=True)
+        outputs.hidden_states[1].retain_grad()
+        outputs.loss.backward(retain_graph=True)
+        outputs.logits.square().mean().backward()
+        found.append((outputs.hidden_states[1].grad, model.model.layers[0].self_attn.sinks.grad))
+    assert_same(*found)
+
+
+def test_adapter_dropout_is_fused_and_repeats_under_checkpointing():
+    model, inputs = with_lora(pair()[0], target_modules="all-linear", lora_dropout=0.5), padded(12, 7)
+    found = []
+    for seed, change in ((0, model.train), (1, model.train), (0, model.gradient_checkpointing_enable)):
+        change()
+        torch.manual_seed(seed)
+        found.append(gradients(model, inputs))
+    assert_same(found[0], found[2])
+    assert found[0]["loss"] != found[1]["loss"] and not reasons(model, "qkv")
+
+
 def test_loss_only():
     model, stock = pair(options={"loss_only": True})
     inputs = padded(12, 7)
     assert_same_gradients(
-        model, stock, inputs, ("_linear_loss", "_linear_loss_backward", *OPS), num_items_in_batch=torch.tensor(9)
+        model, stock, inputs, ("_linear_loss", "_linear_loss_backward"), num_items_in_batch=torch.tensor(9)
     )
     assert_same_gradients(model, stock, inputs, ("_linear_loss",))
     assert model(**inputs, labels=inputs["input_ids"], use_cache=False).logits is None
@@ -92,13 +130,13 @@ def test_lora_on_attention_router_and_experts(peft_first):
     for m in (model, stock) if peft_first else ():
         m.gradient_checkpointing_enable()
     for step in range(5):
-        assert_same_gradients(model, stock, padded(9 + step, 5), ("_mxfp4_linear", "_sink_attention_backward"))
+        assert_same_gradients(model, stock, padded(9 + step, 5), BACKWARD_OPS)
         for optimizer in optimizers:
             optimizer.step()
         inputs = padded(4, 7)
         assert torch.equal(*(m.eval().generate(**inputs, max_new_tokens=9) for m in (model, stock)))
         assert report(model).loop.startswith("the fast loop")
-    assert compiles(model) == 2
+    assert compiles(model) == 1
     with model.disable_adapter():
         assert_same_logits(model, base, input_ids=tokens(2, 9))
 

@@ -18,7 +18,6 @@ from helpers import DEVICE, assert_same, compiles, counting_ops, small_stock
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 TEXTS = [TEXT[start : start + size] for start, size in zip(range(0, 400, 25), [40, 150, 90, 65] * 4, strict=True)]
 BRIEF = {"max_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "save_strategy": "no", "bf16": False}
-pytestmark = pytest.mark.usefixtures("through_autograd")
 
 
 @pytest.fixture(autouse=True)
@@ -69,14 +68,13 @@ def test_the_docs_example_follows_stocks_loss_curve(monkeypatch):
         patch.setattr(gptoss_compile, "from_pretrained", ours)
         names = run(first)
     found = report(names["model"])
-    assert len(expected) == 100 and len(found.compiles) <= 2 and not found.misses and found.bytes_saved
+    assert len(expected) == 100 and compiles(names["model"]) == 1 and not found.misses and found.bytes_saved
     torch.testing.assert_close(curve(names["trainer"]), expected, rtol=5e-3, atol=0)
     with pytest.warns(UserWarning, match="rounded to MXFP4"):
         run(*others, **names)
     assert report(from_pretrained("merged")).bytes_saved
 
 
-@pytest.mark.slow
 def test_trainer_with_loss_only_and_accumulation():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
     arguments = transformers.TrainingArguments(per_device_train_batch_size=2, gradient_accumulation_steps=2, **BRIEF)
@@ -109,7 +107,6 @@ def test_packed_documents_train_as_if_alone():
     assert_same(loss.item(), summed / sum(part.numel() - 1 for part in documents))
 
 
-@pytest.mark.slow
 def test_grpo():
     config = trl.GRPOConfig(per_device_train_batch_size=4, num_generations=2, max_completion_length=12, **BRIEF)
     data, said = datasets.Dataset.from_dict({"prompt": TEXTS}), []
@@ -123,6 +120,6 @@ def test_grpo():
         return trl.GRPOTrainer(model, length, config, data, peft_config=peft.LoraConfig(**ATTENTION))
 
     fused, plain = trained_on_our_ops(trainer(ours())), trained(trainer(stock()))
-    assert compiles(fused.model) <= 3  # The forward, and the generation step before and after the router is hooked.
+    assert compiles(fused.model) == 1
     torch.testing.assert_close(curve(fused, "grad_norm"), curve(plain, "grad_norm"), rtol=1e-2, atol=0)
     assert said[:3] == said[3:] and report(fused.model).loop.startswith("the fast loop")

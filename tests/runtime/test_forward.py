@@ -1,5 +1,6 @@
 import copy
 import random
+import threading
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
 from gptoss_compile.diagnostics.accuracy import median_error
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
-from gptoss_compile.state import state_of
+from gptoss_compile.runtime import replay
 from helpers import (
     DEVICE,
     OPS,
@@ -28,16 +29,15 @@ from helpers import (
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.mark.inductor
 @pytest.mark.oldest
-def test_small_model_is_one_fused_graph_within_the_accuracy_rule():
+def test_small_model_is_fused_and_within_the_accuracy_rule():
     model = from_pretrained(SMALL_MODEL, device_map=DEVICE, strict=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL, padding_side="left")
     inputs = tokenizer([TEXT, TEXT[200:]], padding=True, return_tensors="pt").to(DEVICE)
     model(**inputs)
     with counting_ops() as counts:
         ours = model(**inputs).logits
-    assert [counts[name] for name in OPS] == [4, 4, 8]
+    assert [counts[name] for name in OPS] == [4, 4, 5]  # The other norms are in the kernel of q, k and v.
     stock, exact = (small_stock(dtype=dtype)(**inputs).logits for dtype in (torch.bfloat16, torch.float32))
     real = inputs.attention_mask == 1
     assert_accurate(ours[real], stock[real], exact[real], median_error)
@@ -45,7 +45,7 @@ def test_small_model_is_one_fused_graph_within_the_accuracy_rule():
 
 
 @pytest.mark.slow
-def test_lm_eval_gets_stocks_scores_from_few_graphs():
+def test_lm_eval_gets_stocks_scores_from_one_graph():
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
@@ -57,13 +57,12 @@ def test_lm_eval_gets_stocks_scores_from_few_graphs():
     for batch in (1, 4):
         scorers = (HFLM(pretrained=m, tokenizer=tokenizer, batch_size=batch) for m in (model, stock))
         assert_same(*(scorer.loglikelihood(requests) for scorer in scorers))
-    assert compiles(model) <= 4 and not report(model).misses
-    assert "input_ids" in report(model).compiles[1].cause
+    assert compiles(model) == 1 and not report(model).misses
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 @pytest.mark.oldest
-def test_stock_caches(kind):
+def test_stock_caches(kind, route):
     """A prompt, steps past the window, and a second prompt on the filled cache."""
     model, stock = pair()
     inputs, results = padded(34, 31), []
@@ -78,7 +77,7 @@ def test_stock_caches(kind):
             assert not report(model).misses
         results.append(torch.cat(logits, 1))
     assert_same(*results)
-    assert compiles(model) <= 6
+    assert compiles(model) == 1
 
 
 def test_long_input():
@@ -115,28 +114,68 @@ def test_hidden_states_and_router_outputs():
     assert not report(model).misses
 
 
-def test_hooks_added_and_removed_after_the_first_call():
-    models, ids = pair(), tokens(2, 9)
-    assert_same_logits(*models, input_ids=ids)
-    hooks = [m.model.layers[1].mlp.register_forward_hook(lambda _, __, out: (out[0] * 3, out[1])) for m in models]
-    assert_same_logits(*models, input_ids=ids)
-    for hook in hooks:
-        hook.remove()
-    assert_same_logits(*models, input_ids=ids)
+@pytest.mark.oldest
+def test_positions_pack_documents_as_in_stock(route):
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0], [*range(15)]], device=DEVICE)
+    for use_cache in (False, True):
+        assert_same_logits(*pair(), input_ids=tokens(2, 15), position_ids=positions, use_cache=use_cache)
 
 
-def test_the_graph_is_whole_again_after_bad_input_or_an_untraceable_hook(no_grad):
-    (model, stock), ids = pair(num_hidden_layers=1), tokens(2, 9)
-    model(ids)
-    with pytest.raises(RuntimeError, match="Long, Int"):
-        model(ids.float())
-    with pytest.raises(ValueError, match="exactly one of input_ids or inputs_embeds"):
-        model()
-    with model.model.layers[0].mlp.register_forward_hook(lambda *_: print("This breaks the graph")):
-        assert_same(model(ids).logits, stock(ids).logits)
-    before = compiles(model)
-    assert_same_logits(model, stock, input_ids=ids)
-    assert len(state_of(model.model).log.ran) == 1 and compiles(model) == before
+def test_padding_on_the_right(route):
+    inputs = {name: x.flip(1) for name, x in padded(20, 3, 11).items()}
+    assert_same_logits(*pair(), **inputs)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {},
+        {"input_ids": torch.ones(2, 3)},
+        {"inputs_embeds": torch.ones(2, 3, 95)},
+        {"inputs_embeds": torch.ones(3, 96)},
+        {"input_ids": torch.ones(2, 3, dtype=torch.int64), "position_ids": torch.ones(2, 4, dtype=torch.int64)},
+        {"input_ids": torch.ones(2, 3, dtype=torch.int64), "attention_mask": torch.ones(2, 5), "use_cache": False},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+def test_bad_input_gets_stocks_error_and_harms_nothing(inputs):
+    both, errors = pair(), []
+    for model in both:
+        with pytest.raises((RuntimeError, ValueError)) as caught:
+            model(**{name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in inputs.items()})
+        errors.append((caught.type, str(caught.value)))
+    assert errors[0] == errors[1]
+    assert_same_logits(*both, input_ids=tokens(2, 9))
+
+
+def test_results_outlive_the_next_call(replays):
+    (model, stock), calls = pair(), [tokens(2, 9) for _ in range(4)]
+    results = [model(ids, output_hidden_states=True) for ids in calls]
+    for ids, ours in zip(calls, results, strict=True):
+        theirs = stock(ids, output_hidden_states=True)
+        assert_same((ours.logits, ours.hidden_states), (theirs.logits, theirs.hidden_states))
+    assert len(replays) == 3 * 2
+
+
+def test_lengths_share_a_bounded_number_of_graphs(replays, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_GRAPHS", 3)
+    model, stock = pair()
+    for length in (33, 34, 35, 36, 5, 6, 7, 8, 33):
+        assert_same(model(ids := tokens(1, length)).logits, stock(ids).logits)
+    assert len(replays) == 3 and len(replay.replays_of(model.model._gptoss_compile, model.device).entries) == 3
+
+
+def test_one_models_forward_does_not_stop_another_threads():
+    (waiting, _), (other, stock), ids, results = pair(), pair(), tokens(2, 9), []
+
+    def meanwhile(*_):
+        thread = threading.Thread(target=lambda: results.append(other.generate(ids, max_new_tokens=3)))
+        thread.start()
+        thread.join(120)
+
+    waiting.model.layers[0].register_forward_hook(meanwhile)
+    waiting.generate(ids, max_new_tokens=1)
+    assert torch.equal(results[0], stock.generate(ids, max_new_tokens=3))
 
 
 def test_autocast_and_inference_mode():
@@ -150,7 +189,7 @@ def test_autocast_and_inference_mode():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_random_configs_and_masks(seed):
+def test_random_configs_and_masks(seed, route):
     draw = random.Random(seed).choice
     kv_heads, layers = draw([1, 2, 3]), draw([1, 2, 3])
     model, stock = pair(
@@ -174,7 +213,6 @@ def test_random_configs_and_masks(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.inductor
 def test_no_length_by_length_buffer():
     model, _ = pair(torch.bfloat16)
     peaks = []

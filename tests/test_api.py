@@ -1,5 +1,4 @@
 import copy
-import functools
 import gc
 import inspect
 import io
@@ -10,13 +9,10 @@ import torch
 import transformers
 
 from gptoss_compile import NotFusedError, optimize, report, restore
-from gptoss_compile.compile import compiler
-from gptoss_compile.ops import cpu
 from gptoss_compile.ops.packed import Packed
 from helpers import OPS, assert_same, assert_same_logits, counting_ops, pair, reasons, stock_model, tokens
 
 ATTENTION, EXPERTS, NORM = OPS
-real_inductor = compiler.inductor
 
 
 def experts(model):
@@ -49,7 +45,6 @@ def test_calling_again_applies_the_new_options():
 
 
 def test_inexact_experts_stay_dense_unless_rounding_is_asked_for():
-    pytest.importorskip("torchao")
     model = stock_model()
     experts(model).down_proj.data.normal_(std=0.02)
     stock, before = copy.deepcopy(model), attributes(model)
@@ -142,31 +137,6 @@ def test_a_deleted_model_is_freed():
     del model
     gc.collect()
     assert weight() is None
-
-
-def test_a_missing_compiler_gives_one_message(monkeypatch):
-    model, stock = (m.cpu() for m in pair(num_hidden_layers=1))
-    monkeypatch.setattr(compiler, "inductor", real_inductor)
-    settings = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
-    monkeypatch.setattr(cpu, "_library", functools.cache(cpu._library.__wrapped__))
-    with torch._inductor.config.patch(settings), pytest.warns(UserWarning, match="C\\+\\+ compiler") as caught:
-        assert_same_logits(model, stock, input_ids=tokens(2, 9).cpu())
-    assert sum("gptoss_compile" in str(warning.message) for warning in caught) == 1
-    assert report(model).kernels == "portable PyTorch on cpu"
-
-
-def test_running_out_of_recompiles_is_not_silent(monkeypatch):
-    monkeypatch.setitem(compiler.DYNAMO_SETTINGS, "recompile_limit", 0)
-    model, stock = pair(num_hidden_layers=1)
-    with pytest.warns(UserWarning, match="ran as stock"):
-        assert_same_logits(model, stock, (), input_ids=tokens(2, 9))
-    assert len(report(model).misses) == 5
-
-
-def test_the_backend_for_torch_compile():
-    stock, ids = stock_model(), tokens(2, 9)
-    stock.set_experts_implementation("grouped_mm")
-    assert_same_logits(torch.compile(stock, backend="gptoss", fullgraph=True), stock, (ATTENTION, NORM), input_ids=ids)
 
 
 def test_an_optimized_model_may_be_compiled_again():

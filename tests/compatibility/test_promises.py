@@ -1,0 +1,98 @@
+"""What the first release wrote still opens, and a program written against it still runs."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+import gptoss_compile
+from gptoss_compile import cli, testing
+
+SAVED = Path(__file__).with_name("format-1")
+TOKENS = json.loads((SAVED / "tokens.json").read_text())
+PASS_NAMES = ["attention", "experts", "norm", "rope_store", "qkv", "router", "linear", "last_layer", "loss"]
+pytestmark = pytest.mark.oldest
+
+
+def answer(model):
+    prompt = torch.tensor(TOKENS["prompt"]).view(-1, torch.tensor(TOKENS["prompt"]).shape[-1])
+    found = model.generate(input_ids=prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False)
+    return found.view(torch.tensor(TOKENS["base"]).shape).tolist()
+
+
+def test_a_checkpoint_an_adapter_and_a_state_dict():
+    model = gptoss_compile.from_pretrained(SAVED / "checkpoint")
+    assert answer(model) == TOKENS["base"]
+    for weight in model.parameters():
+        weight.data.zero_()
+    model.load_state_dict(torch.load(SAVED / "state_dict.pt"))
+    assert answer(model) == TOKENS["base"]
+    assert answer(peft.PeftModel.from_pretrained(model, SAVED / "adapter", torch_device="cpu")) == TOKENS["adapted"]
+
+
+def test_a_pickled_model():
+    """A pickle holds transformers' own objects too, so each version opens its own."""
+    version = "5.17" if transformers.__version__.startswith("5.17.") else "5.27"
+    model = torch.load(SAVED / f"model-transformers-{version}.pt", weights_only=False)
+    assert answer(model) == TOKENS["adapted"]
+    found, ids = gptoss_compile.report(model), torch.tensor([[5, 6, 7]])
+    assert found.loop.startswith("the fast loop") and not found.misses
+    assert {site.status for site in found.sites if site.pass_name == "qkv"} == {"skipped"}
+    assert model.train()(input_ids=ids, labels=ids).logits is None
+    assert answer(gptoss_compile.restore(model.eval())) == TOKENS["adapted"]
+
+
+def test_the_public_functions_and_what_they_return(tmp_path):
+    names = {"NotFusedError", "Report", "Verification", "from_pretrained", "optimize", "report", "restore", "verify"}
+    assert names <= set(gptoss_compile.__all__)
+    options = {"experts": "auto", "strict": True, "disable": [], "dump_dir": tmp_path, "loss_only": True}
+    model, ids = gptoss_compile.from_pretrained(SAVED / "checkpoint", **options), torch.tensor([[*range(5, 25)]])
+    model(ids)
+    found = gptoss_compile.report(model)
+    assert isinstance(found, gptoss_compile.Report) and found.misses == [] and any(tmp_path.iterdir())
+    assert found.as_dict().keys() >= {"sites", "kernels", "bytes_saved", "compiles", "loop", "notes"}
+    assert dataclasses.asdict(found.sites[0]).keys() >= {"pass_name", "module", "status", "reason"}
+    assert dataclasses.asdict(found.compiles[0]).keys() >= {"graph", "cause", "seconds"}
+    checked = gptoss_compile.verify(model, ids)
+    assert isinstance(checked, gptoss_compile.Verification) and checked and checked.first_failure is None
+    assert dataclasses.asdict(checked.checks[0]).keys() >= {"module", "pass_name", "op", "error", "allowed"}
+    text = testing.snapshot(model, layer=0, input_ids=ids)
+    assert text.count("gptoss.") == 4 and all(op in text for op in ("sink_attention", "add_rms_norm", "mxfp4_moe"))
+    assert answer(gptoss_compile.optimize(model, disable=PASS_NAMES)) == TOKENS["base"]
+    assert answer(gptoss_compile.restore(model)) == TOKENS["base"] and issubclass(
+        gptoss_compile.NotFusedError, RuntimeError
+    )
+    assert "gptoss" in torch.compiler.list_backends()
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        ("sink_attention", "q k v sinks scale causal window key_start key_end key_mask bias"),
+        ("add_rms_norm", "x residual weight eps"),
+        (
+            "mxfp4_moe",
+            "x indices weights gate_up_blocks gate_up_scales gate_up_bias down_blocks down_scales down_bias alpha limit",
+        ),
+    ],
+)
+def test_the_ops_arguments(op, arguments):
+    assert [each.name for each in getattr(torch.ops.gptoss, op).default._schema.arguments] == arguments.split()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate {} --device cpu --tokens 3 --prompt class --raw",
+        "explain {} --json --dump-dir dumps",
+        "verify {} --device cpu",
+        "bench {} --device cpu --tokens 4",
+    ],
+)
+def test_the_commands_and_their_flags(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(command.format(cli.SMALL_MODEL).split()) == 0 and capsys.readouterr().out

@@ -1,0 +1,129 @@
+"""Random sequences of what users do to a model, done to an optimized one and to stock."""
+
+import copy
+import io
+import random
+import tempfile
+
+import peft
+import pytest
+import torch
+from transformers import DynamicCache
+
+from gptoss_compile import from_pretrained, optimize, report, restore
+from gptoss_compile.passes.stock import CACHE_ARGUMENT
+from helpers import EXPERT_WEIGHTS, Collector, assert_same, assert_same_cache, padded, pair, seeded, tokens
+
+
+class World:
+    """Each action gets its own copy of one random generator, so that it does the same to both models."""
+
+    def __init__(self, model):
+        self.model, self.undo, self.adapters, self.cache = model, [], 0, None
+
+    def prompts(self, draw):
+        return padded(*(draw.choice([2, 7, 19]) for _ in range(draw.choice([1, 2]))))
+
+    def part(self, draw):
+        return draw.choice(self.model.model.layers).get_submodule(draw.choice(["", "", "mlp", "self_attn.o_proj"]))
+
+    def forward(self, draw):
+        inputs = self.prompts(draw)
+        if draw.random() < 0.3:
+            inputs["inputs_embeds"] = self.model.model.embed_tokens(inputs.pop("input_ids"))
+        outputs = self.model(**inputs, output_hidden_states=draw.random() < 0.3, use_cache=draw.random() < 0.5)
+        return outputs.logits, outputs.hidden_states or ()
+
+    def generate(self, draw):
+        inputs = self.prompts(draw)
+        choices = [{}, {"do_sample": True}, {"num_beams": 2}, {"streamer": Collector()}, {"repetition_penalty": 1.3}]
+        choices += [{"prompt_lookup_num_tokens": 3}] * (len(inputs["input_ids"]) == 1)
+        return seeded(self.model, **inputs, **draw.choice(choices), max_new_tokens=draw.choice([1, 5, 14]))
+
+    def own_loop(self, draw):
+        self.cache = self.cache or DynamicCache()
+        return [self.model(tokens(1, n), **{CACHE_ARGUMENT: self.cache}).logits for n in (draw.choice([1, 9]), 1, 1)]
+
+    def crop(self, draw):
+        if self.cache and self.cache.get_seq_length() > 2:
+            self.cache.crop(-2)
+            self.cache = draw.choice([copy.deepcopy, lambda cache: cache])(self.cache)
+
+    def train(self, draw):
+        weight, ids = self.model.model.layers[0].self_attn.sinks.requires_grad_(), tokens(2, 9)
+        draw.choice([self.model.gradient_checkpointing_enable, self.model.gradient_checkpointing_disable])()
+        with torch.enable_grad():
+            (gradient,) = torch.autograd.grad(self.model.train()(ids, labels=ids, use_cache=False).loss, weight)
+        self.model.eval().gradient_checkpointing_disable()
+        return gradient
+
+    def edit(self, draw):
+        name = draw.choice(sorted(n for n, _ in self.model.named_parameters() if not n.endswith("_proj")))
+        weight = self.model.get_parameter(name)
+        if draw.random() < 0.5:
+            weight.copy_(weight.flip(0))
+        else:
+            weight.data = weight.data.flip(0)
+
+    def edit_experts(self, draw):
+        experts = draw.choice(self.model.model.layers).mlp.experts
+        weight = getattr(experts, "get_base_layer", lambda: experts)().down_proj
+        weight[draw.randrange(6)] = weight[draw.randrange(6)] if draw.random() < 0.5 else 0
+
+    def hook(self, draw):
+        def steer(module, args, output, strength=draw.random()):  # noqa: B008
+            (output[0] if isinstance(output, tuple) else output)[:, -1] += strength
+
+        self.undo.append(self.part(draw).register_forward_hook(steer).remove)
+
+    def wrap(self, draw):
+        module = self.part(draw)
+        forward = module.forward
+        module.forward = lambda hidden, *args, **kwargs: forward(hidden * 0.9, *args, **kwargs)
+        self.undo.append(lambda: setattr(module, "forward", forward))
+
+    def unhook(self, draw=None):
+        while self.undo:
+            self.undo.pop()()
+
+    def adapt(self, draw):
+        self.unhook()
+        self.adapters += 1
+        experts = {"target_parameters": EXPERT_WEIGHTS} if self.adapters == 1 and draw.random() < 0.5 else {}
+        config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **experts)
+        self.model.add_adapter(config, f"adapter{self.adapters}")
+
+    def save_and_reload(self, draw):
+        self.unhook()
+        way, ours = draw.randrange(4), hasattr(self.model.model, "_gptoss_compile")
+        if way == 0:
+            self.model = copy.deepcopy(self.model)
+        elif way == 1 and ours:
+            optimize(restore(self.model))
+        elif way == 2:
+            torch.save(self.model.state_dict(), file := io.BytesIO())
+            self.model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        elif ours and not self.adapters:
+            with tempfile.TemporaryDirectory() as folder:
+                self.model.save_pretrained(folder)
+                self.model = from_pretrained(folder, device_map=self.model.device)
+
+
+CHECKS = [World.forward, World.generate, World.own_loop]
+CHANGES = [World.edit, World.edit_experts, World.hook, World.wrap, World.unhook, World.adapt, World.crop]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_random_actions(seed, route, no_grad):
+    chance, worlds = random.Random(seed), [World(model) for model in pair(num_hidden_layers=3)]
+    actions = CHECKS * 6 + CHANGES * 2 + [World.save_and_reload, World.train] * 2
+    chance.shuffle(actions)
+    for action in (*actions, *CHECKS):
+        key, results = chance.randrange(1 << 30), []
+        for world in worlds:
+            torch.manual_seed(key)
+            results.append(action(world, random.Random(key)))
+        assert_same(*results)
+        assert action not in CHECKS or not report(worlds[0].model).misses
+    assert_same_cache(worlds[0].cache, worlds[1].cache)
