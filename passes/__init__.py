@@ -1,7 +1,6 @@
 """The passes that rewrite Dynamo's graph of the stock model into our ops, in order."""
 
 import copy
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.fx import GraphModule
 from .. import ops as ops  # Registers them.
 from .attention import Attention
 from .experts import Experts
-from .fusion import Outcome, Pass
+from .fusion import Outcome, Pass, warn_off
 from .graph import name_parameters, normalize, scopes
 from .last_layer import LastLayer
 from .loss import Loss
@@ -45,7 +44,7 @@ def _run(rewriter: Pass, module: GraphModule) -> list[Outcome]:
         for scope, graph in zip(regions, before, strict=True):
             scope.module.graph = graph
         reason = f"it raised {type(error).__name__}: {error}".partition("\n")[0]
-        warnings.warn(f"gptoss_compile: the {rewriter.name} pass is off, because {reason}", stacklevel=1)
+        warn_off(rewriter.name, reason)
         return [Outcome(rewriter.name, "", "declined", reason)]
 
 

@@ -1,5 +1,6 @@
 """What every pass does: visit its sites, replace those that match, and say what became of each."""
 
+import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +23,12 @@ class Outcome:
     module: str
     status: Literal["fused", "declined", "skipped"]
     reason: str = ""
+
+
+@functools.cache
+def warn_off(name: str, reason: str) -> None:
+    """Once, however many graphs the pass fails in."""
+    warnings.warn(f"gptoss_compile: the {name} pass is off, because {reason}", stacklevel=1)
 
 
 class Skip(Miss):
@@ -96,7 +103,7 @@ class PatternPass(Pass):
                     Outcome(self.name, module, "skipped" if isinstance(why, Skip) else "declined", str(why))
                 )
         if unavailable:
-            warnings.warn(f"gptoss_compile: the {self.name} pass is off, because {unavailable}", stacklevel=1)
+            warn_off(self.name, unavailable)
         moved: dict[Node, Node] = {}
         for match, code, arguments in found:
             substitute(match, code, arguments, moved)

@@ -47,6 +47,14 @@ def normed_fused(
     return results[4], results[3], results[2], results[0].flatten(0, 1), results[1]
 
 
+def _compute_first(node: Node) -> None:
+    """Move what makes a weight to the graph's start, out of the way between the norm and the router."""
+    if node.op != "placeholder":
+        node.graph.find_nodes(op="placeholder")[-1].append(node)
+        for source in node.all_input_nodes:
+            _compute_first(source)
+
+
 class Router(PatternPass):
     name = "router"
     parameter = r"router\.weight$"
@@ -61,6 +69,7 @@ class Router(PatternPass):
         for module, weight in super().sites(scope):
             while total := next((user for user in weight.users if user.target is operator.add), None):
                 weight = total
+            _compute_first(weight)
             yield module, weight
 
     def replacement(self, match: Match, scope: Scope) -> tuple[Callable[..., Any], dict[str, Any]]:

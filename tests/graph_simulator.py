@@ -41,10 +41,14 @@ class Tape(TorchDispatchMode):
     def replay(self):
         Tape.replays += 1
         fresh = {}
+
+        def current(x):
+            return fresh.get(id(x), x)
+
         for op, fixed, recorded in self.calls:
-            args, kwargs = tree_map_only(torch.Tensor, lambda x: fresh.get(id(x), x), fixed)
+            args, kwargs = tree_map_only(torch.Tensor, current, fixed)
             args = with_cache(op, args, lambda _, __, where: pools[int(where[0])].flatten(2, 3).unbind())
-            fresh |= dict(zip(map(id, recorded), tree_leaves(op(*args, **kwargs)), strict=True))
+            fresh.update(zip(map(id, recorded), tree_leaves(op(*args, **kwargs)), strict=True))
 
 
 def install(monkeypatch):

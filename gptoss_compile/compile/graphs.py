@@ -112,7 +112,8 @@ def graph_for(kind: Kind, module: nn.Module, description: dict[str, Any], mode: 
             graph = build(kind, module, mode, options, dump.observe)
         dump.finish(graph.outcomes)
         graph.seconds = time.perf_counter() - started
-    _graphs[key] = graph
+    if graph.obstacle != tracing.TURNED_OFF:
+        _graphs[key] = graph
     if len(_graphs) > MOST_GRAPHS:
         _graphs.popitem(last=False)
     return graph

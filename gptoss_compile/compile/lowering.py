@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ..passes.graph import is_size, name_of, source_of, value_of
+from ..passes.graph import erase, is_size, name_of, source_of, value_of
 from ..passes.last_layer import KEEP
 from .tracing import Untraceable
 
@@ -43,8 +43,10 @@ def _hand_over_attention(graph: Graph, attend: Node) -> None:
         q, k, v = map(_uncast, attention.args[:3])
         if (k.args, v.args) != ((update, 0), (update, 1)) or attention.kwargs["bias"].op != "placeholder":
             raise Untraceable("something comes between attention and its cache or mask")
+        replaced = {*attention.args[:3], k, v, update} - {q}
         attention.target, attention.kwargs = operator.call, {}
         attention.args = attend, q, *update.args, *attention.args[3:5]
+        erase(replaced)
 
 
 def _why_not_invariant(graph: Graph, inputs: Sequence[Node]) -> str:
@@ -69,7 +71,6 @@ def lower(
     with graph.inserting_after(placeholders[-1]):
         attend = graph.placeholder("attend")
     _hand_over_attention(graph, attend)
-    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or node.target is operator.call)
     tensors = [by_value[id(x)] for x in inputs if id(x) in by_value]
     if invariant and (cause := _why_not_invariant(graph, tensors)):
         raise Untraceable(cause)

@@ -22,6 +22,7 @@ SETTINGS = {
     "suppress_errors": False,
     "optimize_ddp": False,  # It would cut the graph into pieces before the passes see it.
 }
+TURNED_OFF = "Dynamo is turned off"  # It may be on again for the next call, so this is not remembered.
 OPEN_SIZES = (5, 7, 3, 11, 13)  # They differ, so that no pattern takes one for another.
 _lock = threading.RLock()  # Dynamo's settings are process-wide in some versions.
 
@@ -57,6 +58,10 @@ def results(*tensors: Tensor) -> Tensor:
     return torch.ops.gptoss._results(list(tensors))
 
 
+def _only_traced(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments) if torch.compiler.is_dynamo_compiling() else None
+
+
 def trace(function: Callable[..., Any], *arguments: Any) -> tuple[GraphModule, list[Any]]:
     """The graph, which returns the arguments of `results`, and what Dynamo would pass it. Nothing is computed."""
     seen: list[Any] = []
@@ -67,12 +72,12 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[GraphModule, l
         raise _Traced
 
     try:
-        torch.compile(fresh_copy(function), backend=backend, fullgraph=True, dynamic=False)(*arguments)
+        torch.compile(fresh_copy(_only_traced), backend=backend, fullgraph=True, dynamic=False)(function, *arguments)
     except Exception as error:
         if not seen:
             raise Untraceable(f"Dynamo cannot trace it: {first_line(error)}") from None
     if not seen:
-        raise Untraceable("Dynamo is turned off")
+        raise Untraceable(TURNED_OFF)
     module, inputs, traced_code = seen
     seen.clear()
     if foreign := next((code for code in traced_code if not is_library_code(code)), None):

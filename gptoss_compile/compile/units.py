@@ -19,6 +19,7 @@ from ..state import State
 from .graphs import Graph, Input, Mode, graph_for
 from .kinds import Kind
 from .stand_in import describe, parts_of, stand_in, weights_of
+from .tracing import TURNED_OFF
 from .watch import Watch
 
 
@@ -83,7 +84,8 @@ class Unit:
             raise NotFusedError(f"invariant=True cannot be kept: {cause}")
         graph = graph_for(kind, module, description := describe(copy), mode, options)
         outcomes = [replace(outcome, module=self.path + outcome.module[len(kind.path) :]) for outcome in graph.outcomes]
-        self.state.log.add(graph, kind.name, self.path, description | mode._asdict())
+        if graph.obstacle != TURNED_OFF:
+            self.state.log.add(graph, kind.name, self.path, description | mode._asdict())
         if options.strict:
             refuse_misses(outcomes)
         if graph.run is None:
@@ -110,7 +112,8 @@ class Unit:
             autocast = None if {autocast} == self.dtypes | {inputs[0].dtype} else autocast  # It would change nothing.
         key = kind.name, inputs, autocast, self.trains_packed and torch.is_grad_enabled()
         if (bound := self.known.get(key)) is None:
-            bound = self.known[key] = self._bind(kind, module, Mode(*key[1:]))
+            bound = self._bind(kind, module, Mode(*key[1:]))
+            self.known |= {} if bound == TURNED_OFF else {key: bound}
         return bound
 
     def runs_as_python(self, reason: str, exact: bool) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from ..compile import kinds
 from ..compile.graphs import Input
 from ..compile.units import Unit
+from ..hf import user_code
 from ..ops.target import implementation
 from ..passes import DISABLED, MAIN_PASSES, PASSES
 from ..passes.fusion import Outcome
@@ -20,7 +21,7 @@ from ..weights import experts as weights
 from ..weights.offloading import on_the_host
 from .log import Compile, Log
 
-UNSEEN = "it did not run in any graph"
+UNSEEN = "did not run in any graph"
 COLUMNS = ("pass", "module", "layers", "status", "reason")
 MIB = 1 << 20
 
@@ -103,7 +104,8 @@ def _sites(backbone: nn.Module, state: State, ran: dict[str, list[Outcome] | str
             if re.search(rewriter.parameter, path):
                 module, off = plain_path(path).rpartition(".")[0], rewriter.name in state.options.disable
                 around = (ran.get(module.rsplit(".", cuts)[0]) for cuts in range(module.count(".") + 1))
-                reason = DISABLED if off else next((found for found in around if isinstance(found, str)), UNSEEN)
+                reason = DISABLED if off else next((found for found in around if isinstance(found, str)), None)
+                reason = reason or f"it {user_code.around(backbone.get_submodule(path.rpartition('.')[0])) or UNSEEN}"
                 sites[rewriter.name, module] = Outcome(rewriter.name, module, "skipped" if off else "declined", reason)
     for outcomes in ran.values():
         sites |= {(o.pass_name, o.module): o for o in outcomes if isinstance(o, Outcome)}

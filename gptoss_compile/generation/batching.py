@@ -117,7 +117,7 @@ def start(
 
 def stop(model: Any, stock: Callable[[], None]) -> None:
     """Behind `destroy_cached_continuous_batching_manager`."""
-    _, view = required_state(model.model).compiled.pop("batching", (None, None))
+    _, view = required_state(model.model).kept.pop("batching", (None, None))
     if view is not None:
         type(model).destroy_cached_continuous_batching_manager(view)
     stock()

@@ -73,6 +73,6 @@ def drafter_for(config: Any, assistant: Any, arguments: dict[str, Any]) -> Draft
         return Lookup(config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
     require(arguments.get("assistant_tokenizer") is None, "the assistant has another tokenizer")
     kinds = set(getattr(assistant.config, "layer_types", None) or ())
-    plain = kinds <= set(LAYER_KINDS) and not (assistant.config.is_encoder_decoder or assistant._is_stateful)
+    plain = kinds <= set(LAYER_KINDS) and not (assistant.config.is_encoder_decoder or getattr(assistant, "_is_stateful", False))
     require(plain and assistant._supports_default_dynamic_cache(), "the assistant is not a plain decoder")
     return Assistant(assistant)

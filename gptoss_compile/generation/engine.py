@@ -77,9 +77,9 @@ class Engine:
         angles = hidden._replace(width=len(backbone.rotary_emb.inv_freq))
         layers = list(backbone.layers)
         self.layers = bind_run(layers, 0, (hidden, angles, angles))
-        for number, layer in list(enumerate(layers))[max(len(self.layers) - 1, 0) :]:
-            found = user_code.around(layer) or ("" if number < len(self.layers) else "does not run as one graph")
-            require(not found, f"model.layers.{number} {found}")
+        if (number := len(self.layers)) < len(layers):
+            found = user_code.around(layers[number]) or "does not run as one graph, or not in its own place"
+            raise NeedsStockLoop(f"model.layers.{number} {found}")
         self.norm, self.head = (
             self._bind(kinds.NORM, backbone.norm, hidden),
             self._bind(kinds.HEAD, model.lm_head, hidden),

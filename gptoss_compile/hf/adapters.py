@@ -47,7 +47,8 @@ def _wrappers(module: Any) -> Iterator[Any]:
 
 def _adapted(wrapper: Any, adapter: str, weight: torch.Tensor) -> torch.Tensor:
     if weight.dim() == 2:
-        return weight + wrapper.get_delta_weight(adapter)
+        product = wrapper.lora_B[adapter].weight @ wrapper.lora_A[adapter].weight
+        return weight + (product * wrapper.scaling[adapter]).to(weight.dtype)
     left, right, scaling = wrapper.get_delta_factors(adapter)
     return weight + torch.bmm(left, right) * scaling
 
@@ -67,7 +68,7 @@ def anonymous(layer: Any) -> nn.Module:
     if not names:
         return layer.base_layer
     for key, value in vars(layer).items():
-        if type(value) is dict and not key.startswith("_") and key != "kwargs":
+        if type(value) is dict and not key.startswith("_"):
             vars(layer)[key] = {new: value[old] for old, new in names.items() if old in value}
     for part in PARTS:
         parts = layer._modules[part]

@@ -37,6 +37,7 @@ def attention_inputs(named: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor] | N
     if isinstance(mask, Mask) and mask.built is None:
         return (hidden, cos, sin) if mask.call.shape == shape else None  # type: ignore[return-value]
     usable = mask is None or (isinstance(mask, Tensor) and mask.dim() == 4 and not mask.requires_grad)
+    usable = usable and (mask is None or cache_of(named) is not None or mask.shape[3] in (1, shape[1]))
     return (hidden, cos, sin) if usable else None  # type: ignore[return-value]
 
 
@@ -101,6 +102,8 @@ def forward(module: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -
             view = view_of(module, config=config, attend=attend_for(module, unit, named, cache_of(named)))
             return type(module).forward(view, inputs[0], inputs[1:], None)
     unit.runs_as_python(reason or OTHER_ARGUMENTS, exact=False)
+    if type(mask := kwargs.get("attention_mask")) is Mask and mask.built is None and user_code.has_stock_forward(module):
+        kwargs["attention_mask"] = mask.anew()  # Stock only reads it, so the other layers need not.
     return stock(*args, **kwargs)
 
 

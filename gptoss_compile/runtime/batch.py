@@ -45,7 +45,7 @@ class Batch:
 
     def __init__(self, table: Numbers, length: int, layers: Sequence[Any], like: Tensor, invariant: bool) -> None:
         self.table, self.length, self.layers, self.like, self.invariant = table, length, layers, like, invariant
-        self.wheres = [layer.where for layer in layers]
+        self.wheres, self.rings = [layer.where for layer in layers], tuple(layer.ring for layer in layers)
         self.stores = length == 1 or len(table) <= SPARE
         self.known: dict[Any, Any] = {}
 
@@ -69,7 +69,7 @@ class Batch:
     def form(self, size: int) -> tuple[Any, ...]:
         """What a CUDA graph of `size` tokens fixes. Its first entry is `length` there."""
         length = 1 if self.length == 1 else size if self.length == len(self.table) else 0
-        return length, size, self.stores, tuple(layer.ring for layer in self.layers)
+        return length, size, self.stores, self.rings
 
     def paged(self, wheres: Tensor, table: Tensor, length: int, index: int, window: int | None) -> Attend:
         """It finds the cache through `wheres`, so a CUDA graph of it serves every cache."""

@@ -58,6 +58,7 @@ class Call:
         self.batch: Batch | None = None
         self.cache: Any = None
         self.opened, self.finished = False, False
+        self.built: set[str] = set()  # The kinds of layer whose mask user code has read, and so may have changed.
         self.known: dict[Any, Any] = {}
         # The layer that stock's loop is at, the one before which the latest CUDA graph ended, and its result.
         self.ahead: tuple[int, int, Tensor | None] = 0, 0, None

@@ -1,7 +1,7 @@
 """A decoder layer's forward: its graph, alone or with the layers after it as one CUDA graph, or else the stock code.
 
 Stock's loop still calls every layer, so hooks and wrappers on layers are plain Python, and see stock's arguments. A
-CUDA graph reaches up to the next layer that has one. The layers that it has run then hand its result on.
+CUDA graph ends before the next layer that has one. The layers that it has run then hand its result on.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from ..compile.units import Bound, Unit
 from ..hf import user_code
 from ..hf.overrides import is_overridden
 from ..ops.moe import sum_unread
+from ..passes.graph import plain_path
 from ..state import State
 from .attention import attend_for, attention_inputs, cache_of, why_stock_attention
 from .batch import Batch
@@ -40,13 +41,14 @@ def cover_layers(backbone: Any, state: State) -> None:
         if isinstance(layer, GptOssDecoderLayer):
             cover(layer, state, f"layers.{number}", forward)
         else:
-            for inner in (module for module in layer.modules() if isinstance(module, GptOssDecoderLayer)):
-                cover(inner, state, f"layers.{number}", forward)
+            for path, inner in layer.named_modules(prefix=f"layers.{number}"):
+                if isinstance(inner, GptOssDecoderLayer):
+                    cover(inner, state, plain_path(path), forward)
 
 
 def is_bare(layer: Any) -> bool:
     """Whether calling it runs our forward and nothing else."""
-    return is_overridden(layer, "forward") and type(layer) is GptOssDecoderLayer and user_code.has_stock_forward(layer)
+    return is_overridden(layer, "forward") and type(layer) is GptOssDecoderLayer and not user_code.around(layer)
 
 
 def bind_run(layers: Sequence[Any], first: int, inputs: tuple[Input, ...]) -> list[Bound]:
@@ -54,15 +56,13 @@ def bind_run(layers: Sequence[Any], first: int, inputs: tuple[Input, ...]) -> li
     bounds: list[Bound] = []
     for index in range(first, len(layers)):
         layer = layers[index]
-        if user_code.is_active(layer._forward_pre_hooks) or not is_bare(layer) or layer.self_attn.layer_idx != index:
+        if not is_bare(layer) or layer.self_attn.layer_idx != index:
             break
         unit = vars(layer)[UNIT]
         if not isinstance(bound := unit.bind(kinds.LAYER, layer, inputs), Bound):
             break
         unit.state.log.ran[unit.path] = bound.outcomes
         bounds.append(bound)
-        if user_code.is_active(layer._forward_hooks):
-            break
     return bounds
 
 
@@ -97,10 +97,12 @@ def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequenc
     if not in_place or wanted[1] or bool(batch.layers) != (cache is not None) or batch.like.dtype != bound.dtype:
         return None
     bounds = [bound]
-    # A pre-hook may have changed the arguments, for this layer alone.
-    if is_bare(layer) and not (wanted[0] or user_code.around(layer)):
+    if is_bare(layer) and not wanted[0]:
         bounds += bind_run(call.layers, index + 1, tuple(map(Input.of, inputs)))
-    usable = [each.capturable and (cache is None or call.is_resident(index + n)) for n, each in enumerate(bounds)]
+    usable = [
+        each.capturable and call.config.layer_types[n] not in call.built and (cache is None or call.is_resident(n))
+        for n, each in enumerate(bounds, index)
+    ]
     if not (bounds := bounds[: [*usable, False].index(False)]):
         return None
     call.ahead = index, index + len(bounds), (result := _replayed(call, batch, index, bounds, inputs))

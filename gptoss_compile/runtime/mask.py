@@ -26,12 +26,16 @@ class Mask(Tensor):
     def __init__(self, *_: Any) -> None:
         pass
 
+    def anew(self) -> Tensor:
+        mask, keys = self.call.masking(self.kind, self.device), self.shape[3]
+        q = torch.empty(*self.shape[:3], 0, dtype=self.dtype, device=self.device)
+        visible = mask.visible(*mask.ranges(q, q.new_empty(0, 0, keys)), 0, keys)
+        return torch.where(visible, q.new_zeros(()), torch.finfo(self.dtype).min)
+
     def build(self) -> Tensor:
         if self.built is None:
-            mask, keys = self.call.masking(self.kind, self.device), self.shape[3]
-            q = torch.empty(*self.shape[:3], 0, dtype=self.dtype, device=self.device)
-            visible = mask.visible(*mask.ranges(q, q.new_empty(0, 0, keys)), 0, keys)
-            self.built = torch.where(visible, q.new_zeros(()), torch.finfo(self.dtype).min)
+            self.built = self.anew()
+            self.call.built.add(self.kind)
         return self.built
 
     def __repr__(self) -> str:  # type: ignore[override]

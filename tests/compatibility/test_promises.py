@@ -76,7 +76,8 @@ def test_the_public_functions_and_what_they_return(tmp_path):
         ("add_rms_norm", "x residual weight eps"),
         (
             "mxfp4_moe",
-            "x indices weights gate_up_blocks gate_up_scales gate_up_bias down_blocks down_scales down_bias alpha limit",
+            "x indices weights gate_up_blocks gate_up_scales gate_up_bias "
+            "down_blocks down_scales down_bias alpha limit",
         ),
     ],
 )

@@ -64,7 +64,8 @@ def test_the_65th_adapter_compiles_nothing_and_the_old_ones_are_freed(route):
         weights.append(weakref.ref(next(p for name, p in both[0].named_parameters() if "lora_" in name)))
         assert_same([both[0](ids).logits for _ in range(2)], [both[1](ids).logits] * 2)
     gc.collect()
-    assert compiles(both[0]) == 1 and sum(weight() is not None for weight in weights) == 1
+    assert compiles(both[0]) == 1, report(both[0]).compiles
+    assert sum(weight() is not None for weight in weights) == 1
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,7 @@ def test_without_dynamo_the_model_runs_as_stock_and_says_so(monkeypatch):
     with torch.compiler.set_stance("force_eager"), pytest.warns(UserWarning, match="Dynamo is turned off") as caught:
         assert_same(model(ids).logits, stock(ids).logits)
     assert sum("gptoss_compile" in str(warning.message) for warning in caught) == 1 and report(model).misses
+    assert_same_logits(model, stock, input_ids=ids)
 
 
 def test_int8_weights_reach_our_kernels_and_meet_the_accuracy_rule(route):

@@ -40,6 +40,7 @@ def oracle(monkeypatch):
 @pytest.mark.oldest
 def test_the_small_model_gives_plain_greedy_tokens(small, route):
     (model, ids, _), settings = small, {"max_new_tokens": 80, "do_sample": False}
+    ids = torch.cat([model.generate(ids, **settings), ids], 1)  # So that there is something to look up.
     plain = model.generate(ids, **settings)
     assert torch.equal(model.generate(ids, **settings, **LOOKUP), plain) and gained(model) > 1
     assert (
@@ -58,14 +59,15 @@ def test_an_assistant_that_is_mostly_wrong(optimized, route):
 @pytest.mark.parametrize("limit", ["length", "end token", "minimum length", "criterion", "penalty"])
 def test_a_draft_that_crosses_a_limit(limit, oracle, route):
     (model, stock), ids = pair(), tokens(1, 10)
-    text = seeded(stock, input_ids=ids, max_new_tokens=40, eos_token_id=None)[0].tolist()
+    penalty = 1.5 if limit == "penalty" else 1.0
+    text = seeded(stock, input_ids=ids, max_new_tokens=40, eos_token_id=None, repetition_penalty=penalty)[0].tolist()
     oracle(text)
     settings = {"input_ids": ids, "max_new_tokens": 30, "eos_token_id": None, "return_dict_in_generate": True} | {
         "length": {"max_new_tokens": 12},
         "end token": {"eos_token_id": text[21]},
         "minimum length": {"eos_token_id": [text[19], text[21]], "min_new_tokens": 11},
         "criterion": {"stopping_criteria": [lambda ids, scores, **_: ids[:, -1] == text[21]]},
-        "penalty": {"repetition_penalty": 1.5},
+        "penalty": {"repetition_penalty": penalty},
     }[limit]
     ours = seeded(model, **settings, **LOOKUP, output_scores=True, streamer=(streamer := Collector()))
     theirs = seeded(stock, **settings, output_scores=True)

@@ -21,7 +21,7 @@ def in_place(action):
 USES = {
     "nothing": lambda cache: cache,
     "read": in_place(lambda cache: cache.layers[0].keys),
-    "edit": in_place(lambda cache: cache.layers[1].values.mul_(2)),
+    "edit": in_place(lambda cache: cache.layers[1].values.neg_()),
     "assign": in_place(lambda cache: setattr(cache.layers[0], "keys", -cache.layers[0].keys)),
     "copy": copy.deepcopy,
     "save": lambda cache: pickle.loads(pickle.dumps(cache)),

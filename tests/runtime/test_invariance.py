@@ -132,5 +132,5 @@ def test_it_never_drifts_quietly(options, inputs, cause, no_grad):
 
 
 def test_a_device_without_such_kernels_is_refused():
-    with pytest.raises(NotFusedError, match="invariant=True cannot be kept: .*portable PyTorch"):
+    with pytest.raises(NotFusedError, match=r"invariant=True cannot be kept: .*portable PyTorch"):
         pair(torch.float64, {"invariant": True})[0](tokens(1, 3))

@@ -70,7 +70,9 @@ def test_a_hook_sees_stocks_tensors_and_its_changes_count(path, route):
 @pytest.mark.filterwarnings("ignore:gptoss_compile")
 def test_a_forward_that_is_wrapped_before_or_after_optimize(path, first, route):
     def wrap(model):
-        def steered(*args, forward=model.get_submodule(path).forward, **kwargs):
+        forward = model.get_submodule(path).forward
+
+        def steered(*args, **kwargs):
             output = forward(*args, **kwargs)
             tree_leaves(output)[0][:, -1] += 3
             return output
@@ -95,7 +97,7 @@ def test_hooks_on_layers_compile_nothing_and_cut_the_graph_only_there(replays):
         hooks = [m.model.layers[1].register_forward_hook(lambda _, __, h, s=strength: h + s) for m in both]
         replays.clear()
         assert_same_logits(*both, input_ids=ids)
-        assert len(replays) == (2 if strength == 1 else 4)
+        assert len(replays) == (3 if strength == 1 else 6)
         for hook in hooks:
             hook.remove()
     assert_same_logits(*both, input_ids=ids)

@@ -56,7 +56,8 @@ def test_a_model_with_experts_on_the_host_does_all_that_one_on_the_card_does(tmp
     for inputs in (padded(70), padded(5, 9, 3)):
         assert torch.equal(seeded(model, **inputs), seeded(whole, **inputs))
         assert report(model).loop == "the fast loop, replaying a CUDA graph"
-    assert verify(model, ids := tokens(1, 200))
+    ids = tokens(1, 200)
+    assert verify(model, ids)
     model.save_pretrained(tmp_path / "again")
     saved = from_pretrained(tmp_path / "again", device_map="cuda")
     assert torch.equal(saved(ids).logits, whole(ids).logits)
