@@ -16,7 +16,11 @@ without_autograd = torch._C._AutoDispatchBelowAutograd  # Spares each op its loo
 
 
 def needs_gradient(*arguments: Any) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+    """Lists count too, with None among their tensors."""
+    return torch.is_grad_enabled() and any(
+        needs_gradient(*each) if isinstance(each, list) else isinstance(each, Tensor) and each.requires_grad
+        for each in arguments
+    )
 
 
 def private_op(
@@ -32,7 +36,7 @@ def private_op(
         op = getattr(torch.ops.gptoss, name).default
 
         def autograd(*arguments: Any) -> Any:
-            if steps is not None and needs_gradient(*(a for a in arguments if isinstance(a, Tensor | list))):
+            if steps is not None and needs_gradient(*arguments):
                 return steps(*arguments)
             with without_autograd():
                 return op(*arguments)

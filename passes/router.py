@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from . import norm, stock
-from .fusion import PatternPass, Skip
+from .fusion import Outcome, PatternPass, Skip
 from .graph import Scope, has_one_dtype
 from .matcher import Match
 from .pattern import Draw, Pattern
@@ -69,8 +69,12 @@ class Router(PatternPass):
         for module, weight in super().sites(scope):
             while total := next((user for user in weight.users if user.target is operator.add), None):
                 weight = total
-            _compute_first(weight)
             yield module, weight
+
+    def run(self, scope: Scope) -> list[Outcome]:
+        for _, weight in list(self.sites(scope)):
+            _compute_first(weight)
+        return super().run(scope)
 
     def replacement(self, match: Match, scope: Scope) -> tuple[Callable[..., Any], dict[str, Any]]:
         if not has_one_dtype(match.results[2], *(match.inputs[name] for name in ("x", "router", "bias"))):

@@ -18,7 +18,7 @@ from ..options import Options
 from ..passes.experts import DENSE
 from ..passes.fusion import Outcome
 from . import lowering, tracing
-from .kinds import Kind
+from .kinds import LOSS, Kind
 from .stand_in import stand_in, weights_of
 
 NOT_EXACT = 'the expert weights are not exact MXFP4, so they stay dense (experts="mxfp4" would round them)'
@@ -79,6 +79,7 @@ def build(kind: Kind, module: nn.Module, mode: Mode, options: Options, observe: 
             return torch.tensor(value, device="cpu")
         return value.detach().requires_grad_(mode.trains_packed and value.requires_grad)
 
+    invariant = options.invariant and kind is not LOSS  # The promise is about logits, and there are none.
     graph, device = Graph(), mode.inputs[0].device
     casting = (
         torch.autocast(device.type, mode.autocast, bool(mode.autocast)) if device.type != "meta" else torch.no_grad()
@@ -96,7 +97,7 @@ def build(kind: Kind, module: nn.Module, mode: Mode, options: Options, observe: 
             paths = {id(weight): f"{kind.path}.{path}" for path, weight in weights.items()}
             outcomes = passes.rewrite(traced, given, kind.passes, options.disable, paths, observe)
             graph.outcomes = [_in_context(outcome, options) for outcome in outcomes]
-            graph.run = lowering.lower(traced, given, [*weights.values()], inputs, options.invariant).forward
+            graph.run = lowering.lower(traced, given, [*weights.values()], inputs, invariant).forward
         except tracing.Untraceable as obstacle:
             graph.obstacle = str(obstacle)
     return graph

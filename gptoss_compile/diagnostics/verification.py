@@ -94,6 +94,7 @@ def _stock_calls(backbone: Any, inputs: dict[str, Any]) -> dict[nn.Module, Call]
 def _op_checks(backbone: Any, calls: dict[nn.Module, Call], real: Tensor, state: State) -> Iterator[Check]:
     for number, layer in enumerate(backbone.layers):
         cover_parts(layer, state, f"layers.{number}")
+        cover_parts(layer.mlp, state, f"layers.{number}.mlp")
         summands = _first(calls[layer.self_attn][2]), calls[layer][0][0]
         for name, part, args, kwargs in (
             ("attention", "self_attn", *calls[layer.self_attn][:2]),

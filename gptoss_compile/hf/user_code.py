@@ -1,6 +1,7 @@
 """Telling library code, which may be traced or replayed, from everything else, which must run as Python."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -24,6 +25,7 @@ RECORDER = "output_capturing_hook"  # transformers installs these for good, and 
 IDLE = (RECORDER, "make_inputs_require_grads", "make_inputs_require_grad")  # None of them changes a value.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(every_module, f"_global{name}") for name in HOOKS]
+TRL_WRAPPER = "add_fused_lm_head.<locals>._fused_forward"  # It passes on every call but trl's own.
 UNREAD = {"forward", "_apply", "extra_repr"}  # Of the methods that an instance may replace.
 
 
@@ -50,6 +52,8 @@ def is_active(hooks: dict[int, Any]) -> bool:
 def has_stock_forward(module: nn.Module) -> bool:
     """Whether nothing but our own override stands before a library's `forward`."""
     own = vars(module).get("forward")
+    while getattr(getattr(own, "__code__", None), "co_qualname", "") == TRL_WRAPPER:
+        own = inspect.getclosurevars(own).nonlocals["original_forward"]
     if own is not None and not is_inherited(module, own.args[1] if is_ours(own) else own):
         return False
     return is_library_function(type(module).forward)

@@ -107,6 +107,50 @@ def test_packed_documents_train_as_if_alone():
     assert_same(loss.item(), summed / sum(part.numel() - 1 for part in documents))
 
 
+def test_grpo_samples_and_trains_on_the_same_bits():
+    """The recipe in the docs, with `generate` keeping the logits that it sampled from."""
+    names, sampled = run(examples("docs/invariance.md")[0].replace("trainer.train()", "")), []
+    trainer, stock_model = names["trainer"], names["trainer"].model.get_base_model()
+    generate = stock_model.generate
+
+    def keeping(*args, **kwargs):
+        answer = generate(*args, **kwargs, return_dict_in_generate=True, output_logits=True)
+        sampled.append((answer.sequences, kwargs["attention_mask"], torch.stack(answer.logits, 1)))
+        return answer.sequences
+
+    def compare(module, args, kwargs, outputs):
+        """trl takes its log-probabilities from the backbone's result, in batches of its own."""
+        sequences, _, logits = sampled[-1]
+        trained_on = stock_model.lm_head(outputs[0].detach())[:, -logits.shape[1] - 1 : -1].float()
+        for ids, mask, row in zip(kwargs["input_ids"], kwargs["attention_mask"], trained_on, strict=True):
+            (place, *_), real = (sequences == ids).all(1).nonzero()[:, 0], mask[-len(row) :] == 1
+            same.append(torch.equal(row.log_softmax(-1)[real], logits[place].log_softmax(-1)[real]))
+
+    same, stock_model.generate, step = [], keeping, trainer.compute_loss
+
+    def compared(*args, **kwargs):
+        with stock_model.model.register_forward_hook(compare, with_kwargs=True):
+            return step(*args, **kwargs)
+
+    trainer.compute_loss = compared
+    assert len(curve(trained(trainer))) and len(same) == 3 * 4 and all(same)
+    assert report(trainer.model).loop.startswith("the fast loop")
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU that takes invariant=True")
+def test_the_first_step_shows_no_kl_and_no_margin():
+    def model():
+        return from_pretrained(SMALL_MODEL, dtype=torch.bfloat16)
+
+    adapters, settings = peft.LoraConfig(**ATTENTION), BRIEF | {"max_steps": 1, "per_device_train_batch_size": 4}
+    config = trl.GRPOConfig(num_generations=2, max_completion_length=12, beta=0.1, **settings)
+    data = datasets.Dataset.from_dict({"prompt": TEXTS, "chosen": TEXTS[::-1], "rejected": TEXTS[1:] + TEXTS[:1]})
+    grpo = trl.GRPOTrainer(model(), lambda completions, **_: [*map(len, completions)], config, data, peft_config=adapters)
+    assert curve(trained(grpo), "kl").tolist() == [0]
+    dpo = trl.DPOTrainer(model(), None, trl.DPOConfig(**settings), train_dataset=data, peft_config=adapters)
+    assert curve(trained(dpo), "rewards/margins").tolist() == [0]
+
+
 def test_grpo():
     config = trl.GRPOConfig(per_device_train_batch_size=4, num_generations=2, max_completion_length=12, **BRIEF)
     data, said = datasets.Dataset.from_dict({"prompt": TEXTS}), []

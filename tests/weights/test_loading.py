@@ -93,6 +93,8 @@ def test_auto_takes_one_card_if_one_has_room(monkeypatch, free, arguments, expec
         return stock(*args, **kwargs)
 
     monkeypatch.setattr(GptOssForCausalLM, "from_pretrained", noting)
+    monkeypatch.setattr(placing, "WORKING", 1e6)
+    monkeypatch.setattr(placing, "_allowed", lambda card: 1e12)
     monkeypatch.setattr(placing, "get_max_memory", lambda _: {0: free[0] * 1e6, 1: free[1] * 1e6, "cpu": 1e12})
     from_pretrained(SMALL_MODEL, device_map="auto", **arguments)
     assert maps == [expected]
