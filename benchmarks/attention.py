@@ -2,13 +2,19 @@
 
 import functools
 import itertools
+import statistics
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
-from gptoss_compile.ops.sink_attention.mask import Mask
-from gptoss_compile.ops.sink_attention.reference import reference
+from gptoss_compile.generation.decoder import CHUNK
+from gptoss_compile.ops.attention.mask import Mask
+from gptoss_compile.ops.attention.reference import reference
+from gptoss_compile.runtime.batch import Batch, table_of
+from gptoss_compile.runtime.cache import adopt
 
 from . import attention_peers as peers
 from .attention_peers import Call, Problem
@@ -16,11 +22,38 @@ from .harness import OURS, Run, relative_error
 
 CHECKED = 32  # The last queries.
 LENGTHS = (1024, 4096, 8192, 32768, 131072)
+DECODES = ((1, 320), (8, 320), (64, 1024), (1, 32768))  # Rows and their keys.
+LAYERS = 12
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
 
 
 def ours(p: Problem) -> Call:
+    """As in a forward without a cache, and in training."""
     return lambda: torch.ops.gptoss.sink_attention(*p[:4], causal=p.causal, window=p.window)
+
+
+def ours_cached(p: Problem) -> Call:
+    """As in `generate`: a chunk at a time, by the kernel that the runtime chooses, and with the writes to the cache.
+
+    The keys before the first query are in the cache already. The result is the last chunk's.
+    """
+    (rows, heads, keys, size), count = p.k.shape, p.q.shape[2]
+    cache, past, chunks = DynamicCache([(None, None, torch.tensor(p.window))] if p.window else None), keys - count, []
+    if past:
+        cache.update(p.k[:, :, :past], p.v[:, :, :past], 0)
+    layers = adopt(cache, [p.window], (rows, heads, size), p.q, count) or []
+    for start in range(0, count, CHUNK):
+        length = min(CHUNK, count - start)
+        batch = Batch(table_of(np.arange(rows), past + start, np.full(rows, length)), length, layers, p.q, False)
+        by_token = (x[:, :, -count:].narrow(2, start, length).transpose(1, 2).contiguous() for x in p[:3])
+        chunks.append((batch.attend(0, p.window), *(x.transpose(1, 2) for x in by_token)))
+
+    def call() -> Tensor:
+        for attend, *inputs in chunks:
+            result = attend(*inputs, p.sinks, size**-0.5)
+        return result
+
+    return call
 
 
 def problem(shape: tuple[int, ...], kv_heads: int, causal: bool, window: int | None, like: Tensor) -> Problem:
@@ -30,6 +63,8 @@ def problem(shape: tuple[int, ...], kv_heads: int, causal: bool, window: int | N
 
 
 def _compare(run: Run, case: str, p: Problem, contenders: Mapping[str, Callable[[Problem], Call]]) -> None:
+    """A decode step cycles through several layers' caches."""
+
     def error(name: str, result: Tensor) -> float:
         if "linear" in name:
             return relative_error(result[:, :, -CHECKED:], peers.linear_reference(p, CHECKED))
@@ -37,19 +72,21 @@ def _compare(run: Run, case: str, p: Problem, contenders: Mapping[str, Callable[
         exact = reference(p.q[:, :, -CHECKED:].float(), p.k.float(), p.v.float(), sinks, None, Mask(p.causal, p.window))
         return relative_error(result[:, :, -CHECKED:], exact)
 
-    length = p.q.shape[2]
-    operations = 4 * p.q.numel() * (p.window or (length / 2 if p.causal else length))
+    queries, keys = p.q.shape[2], p.k.shape[2]
+    operations = 4 * p.q.numel() * (p.window or (keys - queries / 2 if p.causal else keys))
+    copies = LAYERS if queries == 1 else 1
     run.compare(
         case,
-        {name: functools.partial(lambda make: [make(p)], make) for name, make in contenders.items()},
+        {n: functools.partial(lambda f: [f(p) for _ in range(copies)], make) for n, make in contenders.items()},
         error,
-        lambda seconds: {"ms": seconds * 1e3, "TFLOP/s": operations / seconds / 1e12},
+        lambda times: {"ms": [t * 1e3 for t in times], "TFLOP/s": operations / statistics.median(times) / 1e12},
     )
 
 
 def measure(run: Run) -> None:
     contenders = {
-        OURS: ours,
+        OURS: ours_cached,
+        f"{OURS}, no cache": ours,
         "cuDNN, no sinks": peers.cudnn,
         "flex, no sinks": peers.flex,
         "gpt-oss Triton": peers.gpt_oss,
@@ -57,9 +94,13 @@ def measure(run: Run) -> None:
         "stock eager": peers.stock_eager,
     }
     like = torch.empty(0, dtype=torch.bfloat16, device=run.device)
-    for window, length in itertools.product((None, 128), (256,) if run.quick else LENGTHS):
-        case = f"{'window 128' if window else 'full'}, {length} tokens"
-        _compare(run, case, problem((1, 64, length, 64), 8, True, window, like), contenders)
+    for window, kind in ((None, "full"), (128, "window 128")):
+        for rows, keys in ((2, 160),) if run.quick else DECODES:
+            p = problem((rows, 64, keys, 64), 8, True, window, like)
+            case, step = f"{kind}, decode, batch {rows}, {keys} keys", p._replace(q=p.q[:, :, -1:].contiguous())
+            _compare(run, case, step, {OURS: ours_cached, "SDPA, no sinks": peers.sdpa_decode})
+        for length in (256,) if run.quick else LENGTHS:
+            _compare(run, f"{kind}, {length} tokens", problem((1, 64, length, 64), 8, True, window, like), contenders)
 
 
 def measure_grid(run: Run) -> None:

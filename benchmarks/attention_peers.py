@@ -56,6 +56,12 @@ def sdpa(p: Problem) -> Call:
     return lambda: scaled_dot_product_attention(p.q, p.k, p.v, is_causal=p.causal, enable_gqa=p.group > 1)
 
 
+def sdpa_decode(p: Problem) -> Call:
+    """One query, on a copy of the keys that it sees. It writes no cache."""
+    k, v = (x[:, :, -(p.window or 0) :].clone() for x in (p.k, p.v))
+    return sdpa(p._replace(k=k, v=v, causal=False))
+
+
 def cudnn(p: Problem) -> Call:
     require_cuda(p.q.device)
     if p.window:

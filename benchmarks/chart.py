@@ -23,7 +23,8 @@ def draw(results: dict[str, Any], file: Path) -> None:
         speeds: dict[str, float] = {}
         for row in (row for row in rows if "tok/s" in row):
             speeds.setdefault("gptoss_compile" if row["contender"] == OURS else row["contender"], row["tok/s"])
-        bars = axes.barh(list(speeds), list(speeds.values()), color=["#1f6feb", "#9aa4af", "#9aa4af"])
+        colors = ["#1f6feb" if name == "gptoss_compile" else "#9aa4af" for name in speeds]
+        bars = axes.barh(list(speeds), list(speeds.values()), color=colors)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
         axes.set(title=title, xticks=[], xmargin=0.15)
         axes.invert_yaxis()

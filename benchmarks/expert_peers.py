@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gptoss_compile.ops import mxfp4
-from gptoss_compile.ops.mxfp4_moe.reference import Experts, Projection, swiglu
+from gptoss_compile.ops.moe.reference import Experts, Projection, swiglu
 
 from .harness import require_cuda
 

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from gptoss_compile.ops.mxfp4_moe import reference
-from gptoss_compile.ops.mxfp4_moe.reference import Experts, Projection
+from gptoss_compile.ops.moe import reference
+from gptoss_compile.ops.moe.reference import Experts, Projection
 
 from . import models
 from .expert_peers import PEERS, Layer
@@ -40,10 +41,11 @@ def whole_op(experts: Experts) -> Layer:
 def tables_given(experts: Experts) -> Layer:
     """The peers' share of the work: all but grouping the routes by expert."""
     require_cuda(experts.down.bias.device)
-    from gptoss_compile.ops.mxfp4_moe import kernels
+    from gptoss_compile.ops.moe import kernels
 
     def bind(x: Tensor, indices: Tensor, weights: Tensor) -> Callable[[], Tensor]:
-        routes = kernels.plan(x, indices, len(experts.down.bias))
+        count = len(experts.down.bias)
+        routes = kernels.plan(x, indices, count, indices.numel() / count)
         return lambda: kernels.run(x, indices, weights, experts, routes)
 
     return bind
@@ -64,12 +66,15 @@ def _measure(run: Run, count: int) -> None:
         def calls(name: str, inputs: list[tuple[Tensor, Tensor, Tensor]] = inputs) -> Calls:
             return [bind(*data) for bind, data in zip(itertools.cycle(loaded(name)), inputs)]
 
+        case = f"{count} experts, {'skewed' if skew else 'even'}, {tokens} tokens"
         run.compare(
-            f"{count} experts, {'skewed' if skew else 'even'}, {tokens} tokens",
+            case,
             {name: functools.partial(calls, name) for name in CONTENDERS},
             lambda _, result, exact=exact: relative_error(result[:CHECKED], exact),  # type: ignore[misc]
-            lambda seconds, hit=hit: {"µs": seconds * 1e6, "experts hit": hit},  # type: ignore[misc]
+            lambda times, hit=hit: {"µs": [t * 1e6 for t in times], "experts hit": hit},  # type: ignore[misc]
         )
+        best = min(PEERS, key=lambda name, case=case: run.found(case, name, "µs") or math.inf)  # type: ignore[misc]
+        run.ratio(f"{case}: time over ours", "µs", (case, best), (case, OURS))
 
 
 def measure(run: Run) -> None:

@@ -1,8 +1,10 @@
 """Checking, timing and recording."""
 
 import gc
+import re
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,9 +17,11 @@ from torch import Tensor
 from gptoss_compile.diagnostics.log import first_line
 
 GIB = 1 << 30
-OURS = "ours"
+OURS, STOCK = "ours", "stock"
+REPEATS = 3
 TOLERANCE = 0.02  # A result that is further from the reference is not timed. The tests apply the stricter rule.
 Calls = Sequence[Callable[[], Any]]  # The same work on different data, which together overflows L2.
+Figures = dict[str, Any]  # For each unit a number, or a list of samples. "note" is text.
 
 
 class Skip(Exception):
@@ -29,8 +33,8 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize()
 
 
-def wall_seconds(call: Callable[[], Any], device: torch.device, repeats: int = 3) -> float:
-    """The median. The caller has warmed `call` up."""
+def timings(call: Callable[[], Any], device: torch.device, repeats: int = REPEATS) -> list[float]:
+    """Wall seconds. The caller has warmed `call` up."""
     times = []
     for _ in range(repeats):
         synchronize(device)
@@ -38,10 +42,14 @@ def wall_seconds(call: Callable[[], Any], device: torch.device, repeats: int = 3
         call()
         synchronize(device)
         times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    return times
 
 
-def device_seconds(calls: Calls, device: torch.device) -> float:
+def wall_seconds(call: Callable[[], Any], device: torch.device, repeats: int = REPEATS) -> float:
+    return statistics.median(timings(call, device, repeats))
+
+
+def device_timings(calls: Calls, device: torch.device) -> list[float]:
     """For one of the calls. On CUDA they are replayed as a graph, so that the host's overhead is left out."""
 
     def everything() -> None:
@@ -50,25 +58,25 @@ def device_seconds(calls: Calls, device: torch.device) -> float:
 
     everything()
     if device.type != "cuda":
-        return wall_seconds(everything, device) / len(calls)
+        return [seconds / len(calls) for seconds in timings(everything, device)]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         everything()
-    once = wall_seconds(graph.replay, device, 1)
-    replays = max(int(0.02 / once), 1)  # Enough to hide the wait for the last one.
-    return (
-        wall_seconds(lambda: [graph.replay() for _ in range(replays)], device, 5 if once < 0.1 else 1)
-        / replays
-        / len(calls)
-    )
+    replays = max(int(0.02 / wall_seconds(graph.replay, device, 1)), 1)  # Enough to hide the wait for the last one.
+    times = timings(lambda: [graph.replay() for _ in range(replays)], device)
+    return [seconds / replays / len(calls) for seconds in times]
+
+
+def free_memory(device: torch.device) -> int:
+    gc.collect()
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def require_memory(size: float, device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    if size > free:
+    if size > free_memory(device):
         raise Skip(f"needs about {size / GIB:,.0f} GiB")
 
 
@@ -92,45 +100,87 @@ def relative_error(value: Tensor, exact: Tensor) -> float:
     return float((value.float() - exact.float()).norm() / exact.float().norm())
 
 
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _shown(value: float) -> str:
+    return f"{value:,.{1 if value < 1000 else 0}f}" if value >= 10 else f"{value:.3g}"
+
+
 @dataclass
 class Run:
     """The rows of one suite. Each is printed as it comes."""
 
     device: torch.device
     quick: bool  # Only the smaller sizes.
+    only: str = ""  # A pattern to search for in "case: contender".
+    capped: bool = False  # Whether fitting in memory is what is being tested.
+    failed: bool = False
     rows: list[dict[str, Any]] = field(default_factory=list)
 
-    def record(self, case: str, contender: str, note: str = "", **figures: float) -> None:
-        self.rows.append({"case": case, "contender": contender, **{k: float(f"{v:.4g}") for k, v in figures.items()}})
-        self.rows[-1] |= {"note": note} if note else {}
-        shown = "  ".join(
-            f"{value:>9,.{1 if value < 1000 else 0}f} {unit}" if value >= 10 else f"{value:>9.3g} {unit}"
-            for unit, value in figures.items()
-        )
-        print(f"{case:<46} {contender:<24} {shown}  {note}".rstrip(), flush=True)
+    def record(self, case: str, contender: str, note: str = "", **figures: Any) -> None:
+        """Of a list of samples, the row holds the median, and the least and the greatest under "spread"."""
+        row: dict[str, Any] = {"case": case, "contender": contender}
+        shown = []
+        for unit, value in figures.items():
+            samples = value if isinstance(value, list) else [value]
+            row[unit] = _rounded(statistics.median(samples))
+            shown.append(f"{_shown(row[unit]):>7} {unit}")
+            if samples[1:]:
+                row.setdefault("spread", {})[unit] = [_rounded(min(samples)), _rounded(max(samples))]
+                shown[-1] += f" ({_shown(min(samples))} to {_shown(max(samples))})"
+        self.rows.append(row | ({"note": note} if note else {}))
+        print(f"{case:<44} {contender:<18} {'  '.join(shown)}  {note}".rstrip(), flush=True)
 
     @contextmanager
     def attempt(self, case: str, contender: str) -> Iterator[None]:
-        """A peer may be missing, or fail in any way. We may only lack the device or its memory."""
+        """An error becomes a row. A peer may fail in any way. Ours and stock may only lack the device or its memory."""
         try:
             yield
         except Exception as error:
-            if contender.startswith(OURS) and not isinstance(error, Skip | torch.OutOfMemoryError):
-                raise
-            reason = "out of memory" if isinstance(error, torch.OutOfMemoryError) else first_line(error)[:150]
-            self.record(case, contender, f"skipped: {reason}")
+            no_memory = isinstance(error, torch.OutOfMemoryError)
+            reason = "out of memory" if no_memory else first_line(error)[:200]
+            if isinstance(error, Skip) or (no_memory and not self.capped) or not contender.startswith((OURS, STOCK)):
+                self.record(case, contender, f"skipped: {reason}")
+            else:
+                self.failed = True
+                traceback.print_exception(error, limit=-4, chain=False)
+                self.record(case, contender, f"failed: {type(error).__name__}: {reason}")
+
+    def wants(self, case: str, contender: str) -> bool:
+        return bool(re.search(self.only, f"{case}: {contender}"))
+
+    def measure(self, case: str, contender: str, figures: Callable[..., Figures], *args: Any, **kwargs: Any) -> None:
+        """A row of what `figures` returns for these arguments, or of its error."""
+        if self.wants(case, contender):
+            with self.attempt(case, contender):
+                self.record(case, contender, **figures(*args, **kwargs))
+
+    def found(self, case: str, contender: str, unit: str) -> float | None:
+        return next(
+            (r[unit] for r in self.rows if (r["case"], r["contender"]) == (case, contender) and unit in r), None
+        )
+
+    def ratio(self, name: str, unit: str, above: tuple[str, str], below: tuple[str, str]) -> None:
+        """A row for the ratio of two medians, each named by its case and contender, if both were measured."""
+        if (first := self.found(*above, unit)) and (second := self.found(*below, unit)):
+            self.record(name, above[1], times=first / second)
 
     def compare(
         self,
         case: str,
         contenders: Mapping[str, Callable[[], Calls]],
         error: Callable[[str, Any], float],
-        figures: Callable[[float], dict[str, float]] = lambda seconds: {"µs": seconds * 1e6},
+        figures: Callable[[list[float]], Figures] = lambda times: {"µs": [seconds * 1e6 for seconds in times]},
     ) -> None:
         """`error` takes a contender's name and the result of its first call."""
-        for name, prepare in contenders.items():
-            with self.attempt(case, name):
-                calls = prepare()
-                if not (found := error(name, calls[0]())) < TOLERANCE:
-                    raise ArithmeticError(f"{name} is off by {found:.1%} at {case}")
-                self.record(case, name, **figures(device_seconds(calls, self.device)))
+
+        def checked(name: str) -> Figures:
+            calls = contenders[name]()
+            if not (found := error(name, calls[0]())) < TOLERANCE:
+                raise ArithmeticError(f"{name} is off by {found:.1%} at {case}")
+            return figures(device_timings(calls, self.device))
+
+        for name in contenders:
+            self.measure(case, name, checked, name)

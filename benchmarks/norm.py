@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptoss_compile.ops.add_rms_norm.reference import reference
+from gptoss_compile.ops.norm.reference import reference
 
 from .harness import OURS, Calls, Run, relative_error, require_cuda
 

@@ -1,49 +1,54 @@
-"""A LoRA step on the 20b: rank 8 on attention, with checkpointing and AdamW."""
+"""A LoRA step on the 20b: rank 8 on attention, with AdamW."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from gptoss_compile import optimize, restore
-
-from . import models
-from .harness import GIB, OURS, Run, peak_memory, require_memory, wall_seconds
+from . import timed
+from .harness import OURS, REPEATS, Figures, Run, peak_memory, timings
 
 
-def _step(run: Run, model: Any, contender: str, length: int) -> None:
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5)
-    torch.manual_seed(length)  # So that the contenders' losses can be compared.
-    ids, losses = torch.randint(model.config.vocab_size, (1, length), device=run.device), []
+@contextmanager
+def _training(model: Any, checkpointing: bool) -> Iterator[Any]:
+    with timed.adapted(model) as wrapped, torch.enable_grad():
+        if checkpointing:
+            wrapped.gradient_checkpointing_enable()
+        yield wrapped.train()
 
-    def step() -> None:
-        losses.append(model(input_ids=ids, labels=ids, use_cache=False).loss)
-        losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
-    with run.attempt(f"{length} tokens", contender), torch.enable_grad():
-        require_memory(0, run.device)
-        first = {"s first step": wall_seconds(step, run.device, 1)}
-        with peak_memory(run.device) as peak:
-            seconds = wall_seconds(step, run.device, 3 if length <= 4096 and contender == OURS else 1)
-        if not all(p.isfinite().all() for p in (*losses, *optimizer.param_groups[0]["params"])):
-            raise ArithmeticError("the loss or the adapters are not finite")
-        run.record(f"{length} tokens", contender, **{"tok/s": length / seconds}, **peak, **first, loss=losses[0].item())
+def lora_step(model: Any, length: int, checkpointing: bool = True, repeats: int = REPEATS) -> Figures:
+    """Every contender gets the same tokens and adapters, so their losses can be compared."""
+    with _training(model, checkpointing) as wrapped:
+        weights = [weight for weight in wrapped.parameters() if weight.requires_grad]
+        optimizer, ids, losses = torch.optim.AdamW(weights, 1e-5), timed.prompts(model, 1, length), []
+
+        def step() -> None:
+            loss = wrapped(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+
+        (first_call,) = timings(step, ids.device, 1)
+        with peak_memory(ids.device) as peak:
+            speeds = [length / seconds for seconds in timings(step, ids.device, repeats)]
+    if not all(x.isfinite().all() for x in (*losses, *weights)):
+        raise ArithmeticError("the loss or the adapters are not finite")
+    return ({"tok/s": speeds} | peak if speeds else {}) | {"s first call": first_call, "loss": losses[0].item()}
 
 
 def measure(run: Run) -> None:
-    import peft
+    model = timed.built(run)
+    for contender in timed.contenders(run, model, loss_only=True, strict=True):
+        for length in (64,) if run.quick else (512, 4096):
+            run.measure(f"{length} tokens", contender, lora_step, model, length)
+            run.measure(f"{length} tokens, no checkpointing", contender, lora_step, model, length, False)
 
-    require_memory(0 if run.quick else 17 * GIB, run.device)
-    adapters = peft.LoraConfig(r=8, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
-    model = peft.get_peft_model(models.build("tiny" if run.quick else "20b", run.device), adapters).train()
-    model.gradient_checkpointing_enable()
-    lengths = (64,) if run.quick else (4096, 32768, 131072)
-    optimize(model, loss_only=True, strict=True)
-    for length in lengths:
-        _step(run, model, OURS, length)
-    with run.attempt("all cases", "stock"):
-        require_memory(0 if run.quick else 28 * GIB, run.device)
-        restore(model)
-        for length in lengths[:2]:
-            _step(run, model, "stock", length)
+
+def measure_long(run: Run) -> None:
+    model, lengths = timed.built(run), (128, 256) if run.quick else (32768, 131072)
+    for contender in timed.contenders(run, model, loss_only=True, strict=True):
+        for length in lengths if contender == OURS else lengths[:1]:
+            run.measure(f"{length} tokens", contender, lora_step, model, length, repeats=2)
