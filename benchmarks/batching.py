@@ -90,13 +90,9 @@ def _serve(run: Run, requests: int, length: int, repeats: int) -> None:
     ):
         times = timings(serve, run.device, repeats)
     scheduler = seconds["prepare_next_batch"] + seconds["update_batch"] - seconds["prepare_batch_update"]
-    figures = {
-        "output tok/s": [requests * length / t for t in times],
-        "% in the scheduler": 100 * scheduler / sum(times),
-    }
-    run.record(
-        f"{requests} requests, {length} in and {length} out", OURS, "the first run starts the manager", **figures
-    )
+    speeds, case = [requests * length / t for t in times], f"{requests} requests, {length} in and {length} out"
+    figures = {"output tok/s": speeds, "% in the scheduler": 100 * scheduler / sum(times)}
+    run.record(case, OURS, "the first run starts the manager", **figures)
     run.measure("the answers", OURS, check, model, *(part[:: requests // CHECKED] for part in rounds[-1]))
 
 

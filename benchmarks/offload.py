@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from gptoss_compile import optimize
-from gptoss_compile.weights.experts import packed_weights
+from gptoss_compile.ops.packed import Packed
 
 from . import batching, timed
 from .harness import GIB, OURS, Figures, Run, free_memory, peak_memory, require_cuda, timings
 from .training import lora_step
 
-ROOM = 1.5 * GIB  # Of the cap, for the cache and the activations.
 NEW_TOKENS = 24
 
 
@@ -36,12 +35,12 @@ def _prepared(run: Run, shape: str) -> tuple[Any, float, Tensor]:
 
 @contextlib.contextmanager
 def _card(run: Run, model: Any, cap: int, budget: float | None = None) -> Iterator[str]:
-    """`cap` is in GiB, and `budget` is the bytes of weights on the card. Yields the contender's name."""
+    """`cap` is in GiB. The model is placed for that, or for `budget` bytes. Yields the contender's name."""
     from gptoss_compile.weights.offloading import place
 
     name, index = f"{OURS} in {cap} GiB", model.device.index
     with run.attempt("the rest", name), contextlib.ExitStack() as undo:
-        (seconds,) = timings(lambda: place(model, model.device, int(budget or cap * GIB - ROOM)), run.device, 1)
+        (seconds,) = timings(lambda: place(model, model.device, budget or cap * GIB), run.device, 1)
         free_memory(run.device)
         run.record("placing", name, s=seconds, **{"GiB on the card": torch.cuda.memory_allocated(index) / GIB})
         undo.callback(torch.cuda.set_per_process_memory_fraction, 1.0, index)
@@ -68,11 +67,10 @@ def _fits(model: Any, answer: Any, rows: int, length: int) -> Figures:
 
 
 def measure(run: Run) -> None:
+    from gptoss_compile.weights.offloading import WORKING, sizes_of
+
     model, rate, expected = _prepared(run, "20b")
-    config, packed = model.config, packed_weights(model.model)
-    experts = sum(weight.blocks.nbytes + weight.scales.nbytes for weight in packed)
-    dense = sum(weight.nbytes for weight in model.parameters()) - sum(weight.nbytes for weight in packed)
-    del packed  # Or they would stay on the card.
+    sizes = sizes_of(model, lambda _, w: w.blocks.nbytes + w.scales.nbytes if isinstance(w, Packed) else w.nbytes)
     with _card(run, model, 15) as name:
         run.measure("verify", name, timed.accuracy, model)
         run.measure("an answer after 65536 tokens", name, _fits, model, timed.generate, 1, 65536)
@@ -82,8 +80,9 @@ def measure(run: Run) -> None:
         run.measure("decode, batch 1", name, _decode, model, expected)
         run.measure(f"prefill, {timed.PREFILL} tokens", name, timed.prefill, model, [timed.PREFILL])
         run.measure("LoRA step, 1024 tokens", name, lora_step, model, 1024)
-    with _card(run, model, 8, dense + experts / config.num_hidden_layers / 4) as name:
-        limit = rate / (experts * config.num_experts_per_tok / config.num_local_experts)
+    with _card(run, model, 8, sizes.dense + 1.5 * sizes.experts + WORKING) as name:  # Room only to stage one layer.
+        share = model.config.num_experts_per_tok / model.config.num_local_experts
+        limit = rate / (share * sizes.experts * sizes.layers)
         run.measure("decode, every expert on the host", name, _decode, model, expected, limit)
 
 
