@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import torch
+import transformers
 
 from . import (
     attention,
@@ -131,5 +132,6 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
     gc.freeze()  # So that freeing a model between suites does not walk all that was imported.
     sys.exit(main())

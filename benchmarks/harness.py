@@ -158,9 +158,8 @@ class Run:
                 self.record(case, contender, **figures(*args, **kwargs))
 
     def found(self, case: str, contender: str, unit: str) -> float | None:
-        return next(
-            (r[unit] for r in self.rows if (r["case"], r["contender"]) == (case, contender) and unit in r), None
-        )
+        rows = (row for row in self.rows if (row["case"], row["contender"]) == (case, contender))
+        return next((row[unit] for row in rows if unit in row), None)
 
     def ratio(self, name: str, unit: str, above: tuple[str, str], below: tuple[str, str]) -> None:
         """A row for the ratio of two medians, each named by its case and contender, if both were measured."""

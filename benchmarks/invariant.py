@@ -12,7 +12,7 @@ INVARIANT = f"{OURS}, invariant"
 def measure(run: Run) -> None:
     model, length = timed.built(run), 64 if run.quick else 4096
     for contender in (OURS, INVARIANT):
-        optimize(model, loss_only=True, strict=True, invariant=contender == INVARIANT)
+        optimize(model, strict=True, invariant=contender == INVARIANT)
         for batch in (1, 64):
             whole.decode(run, model, contender, batch)
         whole.prefill(run, model, contender, timed.PREFILL)

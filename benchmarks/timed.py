@@ -97,6 +97,8 @@ def decode(
     (first_call,) = timings(lambda: call(4), ids.device, 1)
     first_token = statistics.median(timings(lambda: call(1), ids.device))
     times = timings(lambda: answers.append(call(count)), ids.device)
+    if min(times) <= first_token:  # Noise hides a tiny model's steps. The whole call is then the safe figure.
+        first_token = 0
     figures = {"tok/s": [len(ids) * (count - 1) / (t - first_token) for t in times], "s first call": first_call}
     note = {"note": report(model).loop} if answer is not own_loop and state_of(parts_of(model)[1]) else {}
     return figures | note | ({"experts hit": experts_hit(model, answers[0], ids.shape[1])} if hits else {})

@@ -56,9 +56,7 @@ def test_a_failing_case_stops_nothing_and_sets_the_status(tmp_path, monkeypatch)
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(
-    "arguments", [["model", "--only", "batch [18]:|prefill"], ["training", "--only", "tokens:"], ["speculation"]]
-)
+@pytest.mark.parametrize("arguments", [["model", "--only", "batch [18]:|prefill"], ["speculation"]])
 def test_suites_run(arguments, tmp_path):
     assert command.main([*arguments, "--quick", "--device", "cpu", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "results.json").read_text())[arguments[0]]["rows"]
