@@ -24,13 +24,17 @@ def test_report_before_any_call():
     assert_expected_inline(
         str(found).partition("\n\n")[0],
         """\
-pass       module                    layers  status   reason
-attention  self_attn                 0-3     fused
-experts    mlp.experts               0-3     skipped  the pass is disabled
-norm       input_layernorm           0       skipped  no residual add comes before the first norm
-norm       post_attention_layernorm  0-3     fused
-norm       input_layernorm           1-3     fused
-norm       norm                              fused""",
+pass        module                    layers  status   reason
+attention   self_attn                 0-3     fused
+experts     mlp.experts               0-3     skipped  the pass is disabled
+norm        input_layernorm           0-3     fused
+norm        post_attention_layernorm  0-3     fused
+norm        norm                              fused
+rope_store  self_attn                 0-3     fused
+qkv         self_attn                 0-3     fused
+router      mlp.router                0-3     fused
+linear      self_attn.o_proj          0-3     fused
+last_layer  mlp                       0-3     skipped  more than the fused experts follow the router""",
     )
     assert json.loads(json.dumps(found.as_dict()))["sites"][0]["status"] == "fused"
     assert found.bytes_saved == 4 * 6 * 3 * 64 * 96 * (4 - 17 / 32)

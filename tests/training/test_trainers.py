@@ -133,7 +133,7 @@ def test_grpo_samples_and_trains_on_the_same_bits():
             return step(*args, **kwargs)
 
     trainer.compute_loss = compared
-    assert len(curve(trained(trainer))) and len(same) == 3 * 4 and all(same)
+    assert trained(trainer).state.global_step == 3 and len(same) == 3 * 4 and all(same)
     assert report(trainer.model).loop.startswith("the fast loop")
 
 
