@@ -86,7 +86,7 @@ def _fast(model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, 
         state.log.loop = f"stock's loop, because {reason}"
         return None
     state.log.loop = "the fast loop, " + ("replaying a CUDA graph" if engine.capturable else "without a CUDA graph")
-    speculation = drafter and Speculation(drafter, decoder, sampler, answer)
+    speculation = Speculation(drafter, decoder, sampler, answer) if drafter else None
     loop.run(decoder, sampler, answer, speculation, calls_back or streamer is not None)
     state.log.loop += f", with {speculation}" if speculation else ""
     return answer.result()

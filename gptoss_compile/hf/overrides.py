@@ -38,7 +38,7 @@ def is_inherited(owner: Any, stock: Any) -> bool:
     """Whether `stock` is the class's own `forward`. A wrapper that is taken off may leave it as a bound method."""
     if type(stock) is Inherited:
         return stock.owner is owner
-    return getattr(stock, "__self__", None) is owner and getattr(stock, "__func__", None) is type(owner).forward
+    return getattr(stock, "__func__", None) is type(owner).forward and stock.__self__ is owner
 
 
 def remove_overrides(model: Any) -> None:

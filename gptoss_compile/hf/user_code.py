@@ -51,7 +51,7 @@ def is_active(hooks: dict[int, Any]) -> bool:
 
 def has_stock_forward(module: nn.Module) -> bool:
     """Whether nothing but our own override stands before a library's `forward`."""
-    own = vars(module).get("forward")
+    own: Any = vars(module).get("forward")
     while getattr(getattr(own, "__code__", None), "co_qualname", "") == TRL_WRAPPER:
         own = inspect.getclosurevars(own).nonlocals["original_forward"]
     if own is not None and not is_inherited(module, own.args[1] if is_ours(own) else own):

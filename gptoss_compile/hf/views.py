@@ -29,6 +29,6 @@ def real_config(module: Any) -> Any:
 
 def view_of(module: nn.Module, kind: type | None = None, **attributes: Any) -> Any:
     """A shallow copy, whose children can be swapped without touching the module's."""
-    view = object.__new__(kind or type(module))
+    view: Any = object.__new__(kind or type(module))
     vars(view).update(vars(module), _modules=dict(module._modules), **attributes)
     return view

@@ -61,7 +61,7 @@ class Resident(DynamicLayer):
         self.__class__ = self.stock
         for name in ("pool", "halves", "where", "length", "ring", "recorded"):
             delattr(self, name)
-        vars(self).update(keys=keys, values=values)
+        self.keys, self.values = keys, values
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:

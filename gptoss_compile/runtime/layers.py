@@ -111,11 +111,11 @@ def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequenc
 
 def _run(layer: Any, unit: Unit, bound: Bound, named: dict[str, Any], cache: Any, *inputs: Tensor) -> Tensor:
     """When checkpointing runs a layer again, nothing reads its result, so the experts' forward is left out."""
-    mask = named.get("attention_mask")
+    mask: Any = named.get("attention_mask")
     again = isinstance(mask, Mask) and mask.call.finished and layer.gradient_checkpointing and layer.training
     again = (
         again and torch._C._current_graph_task_id() != -1 and layer in mask.call.layers and not user_code.around(layer)
-    )  # type: ignore[union-attr]
+    )
     with sum_unread() if again else contextlib.nullcontext():
         return bound(*inputs, attend_for(layer.self_attn, unit, named, cache))[0]
 
