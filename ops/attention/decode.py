@@ -66,9 +66,9 @@ def attention_decode_kernel(
         key = offset + tl.arange(0, BLOCK_N)
         wanted = readable(KeyMask, batch * keys, key, end)
         Keys, Values = K + key.to(tl.int64) * k_strides.token, V + key.to(tl.int64) * v_strides.token
-        visible, bias = live[:, None] & wanted[None, :], (Bias, bias_rows, key, bias_strides.key)
+        visible, bias_at = live[:, None] & wanted[None, :], (bias_rows, key, bias_strides.key)
         row_max, row_sum, acc = attend_tile(
-            q, Keys, Values, wanted, visible, bias, scale * LOG2E, (row_max, row_sum, acc), HEAD, PRECISION
+            q, Keys, Values, wanted, visible, Bias, bias_at, scale * LOG2E, (row_max, row_sum, acc), HEAD, PRECISION
         )
 
     store_vectors(Out + ((token * HEADS + head) * splits + split) * HEAD, acc / row_sum[:, None], live, HEAD)

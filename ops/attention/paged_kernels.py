@@ -58,7 +58,8 @@ def _slot_bytes(
 
 @triton.jit
 def _pointers(addresses: tl.tensor, Like: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(addresses.to(Like.dtype), SHAPE.alignment)
+    ALIGNMENT: tl.constexpr = SHAPE.alignment
+    return tl.multiple_of(addresses.to(Like.dtype), ALIGNMENT)
 
 
 @triton.jit
@@ -121,7 +122,10 @@ def paged_attention_kernel(
     or from PyTorch's kernels, which overlap nothing, so they are read before the wait.
     """
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
-    SPAN: tl.constexpr = SHAPE.rows // GROUP
+    ROWS: tl.constexpr = SHAPE.rows
+    BLOCK_D: tl.constexpr = SHAPE.block_d
+    PRECISION: tl.constexpr = SHAPE.precision
+    SPAN: tl.constexpr = ROWS // GROUP
     SIZE: tl.constexpr = K.dtype.element_ty.primitive_bitwidth // 8
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # The last queries see the most keys, so they start first.
     token, kv_head = program // SHAPE.kv_heads * step, program % SHAPE.kv_heads
@@ -158,8 +162,8 @@ def paged_attention_kernel(
     vector = query.to(tl.int64) * SHAPE.heads + head
     q = load_vectors(Q + vector * SHAPE.head, live, SHAPE.head, SHAPE.block_d)
     row_max = tl.where(split == 0, load_sinks(Sinks, head), LOWEST)
-    row_sum = tl.full((SHAPE.rows,), 1.0, tl.float32)
-    acc = tl.zeros((SHAPE.rows, SHAPE.block_d), tl.float32)
+    row_sum = tl.full((ROWS,), 1.0, tl.float32)
+    acc = tl.zeros((ROWS, BLOCK_D), tl.float32)
     for offset in range(base, high, SHAPE.keys):
         key = offset + n
         wanted = (key >= low) & (key < high)
@@ -171,7 +175,7 @@ def paged_attention_kernel(
             Values = _pointers(tl.where(key < past, old_values + slot, Values.to(tl.int64)), K, SHAPE)
         visible = (key[None, :] >= start[:, None]) & (key[None, :] < end[:, None])
         row_max, row_sum, acc = attend_tile(
-            q, Keys, Values, wanted, visible, (), scale * LOG2E, (row_max, row_sum, acc), SHAPE.head, SHAPE.precision
+            q, Keys, Values, wanted, visible, None, (), scale * LOG2E, (row_max, row_sum, acc), SHAPE.head, PRECISION
         )
 
     store_vectors(Out + (vector * splits + split) * SHAPE.head, acc / row_sum[:, None], live, SHAPE.head)

@@ -108,9 +108,9 @@ def attention_prefill_kernel(
         visible = (key[None, :] >= start[:, None]) & (key[None, :] < end[:, None])
         if KeyMask is not None:
             visible &= wanted[None, :]
-        bias = (Bias, bias_rows, key, bias_strides.key)
+        bias_at = (bias_rows, key, bias_strides.key)
         row_max, row_sum, acc = attend_tile(
-            q, Keys, Values, wanted, visible, bias, scale, (row_max, row_sum, acc), HEAD, PRECISION
+            q, Keys, Values, wanted, visible, Bias, bias_at, scale, (row_max, row_sum, acc), HEAD, PRECISION
         )
     for offset in range(inner_low, inner_high, BLOCK_N):
         if KTiles is not None:

@@ -90,7 +90,8 @@ def attend_tile(
     Values: tl.tensor,
     wanted: tl.tensor,
     visible: tl.tensor,
-    bias: tl.tuple,
+    Bias: tl.tensor,
+    bias_at: tl.tuple,
     scale: tl.tensor,
     state: tl.tuple,
     HEAD: tl.constexpr,
@@ -98,12 +99,12 @@ def attend_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The inner loop of every forward kernel. Keys and Values point at each key's vector, wherever its cache has it.
 
-    `bias` holds `mask_scores`' last arguments, or nothing. `state` is the running maximum, sum and output.
+    `bias_at` holds `mask_scores`' last arguments. `state` is the running maximum, sum and output.
     """
     k, v = load_vectors(Keys, wanted, HEAD, q.shape[1]), load_vectors(Values, wanted, HEAD, q.shape[1])
     scores = tl.dot(q, k.T, input_precision=PRECISION)
-    if len(bias) > 0 and bias[0] is not None:
-        return accumulate(mask_scores(scores * scale, visible, *bias), 1.0, v, *state, PRECISION)
+    if Bias is not None:
+        return accumulate(mask_scores(scores * scale, visible, Bias, *bias_at), 1.0, v, *state, PRECISION)
     else:
         return accumulate(tl.where(visible, scores, float("-inf")), scale, v, *state, PRECISION)
 

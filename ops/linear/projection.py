@@ -91,10 +91,12 @@ def _tiled(
     X: tl.tensor, Rows: tl.tensor, token: tl.tensor, K: tl.constexpr, TILES: tl.constexpr, OVERLAP: tl.constexpr
 ) -> tl.tensor:
     """The inputs are summed in order into one accumulator, which gives the same bits for every size of tile."""
+    OUTPUTS: tl.constexpr = TILES.rows
+    TOKENS: tl.constexpr = TILES.tokens
     wait_for_previous(OVERLAP, EARLY=True)
     k = tl.arange(0, TILES.depth)[None, :]
     Weights, Inputs = Rows[:, None] + k, X + token[:, None] * K + k
-    acc = tl.zeros((TILES.rows, TILES.tokens), tl.float32)
+    acc = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for done in range(0, K, TILES.depth):
         left = K - done if K % TILES.depth else TILES.depth
         weights, x = tl.load(Weights + done, k < left, 0), tl.load(Inputs + done, k < left, 0.0)
@@ -111,7 +113,12 @@ def _row(n: tl.tensor, first: tl.tensor, last: tl.tensor, GAP: tl.constexpr) -> 
 @triton.jit
 def _project(
     X: tl.tensor,
-    layer: tl.tuple,
+    Weight: tl.tensor,
+    Bias: tl.tensor,
+    Scales: tl.tensor,
+    Narrow: tl.tensor,
+    Up: tl.tensor,
+    scaling: tl.tensor,
     Gain: tl.tensor,
     eps: tl.tensor,
     first: tl.tensor,
@@ -127,7 +134,7 @@ def _project(
 
     Weights are loaded while the kernel before still runs, so no kernel of ours may have written them.
     """
-    Weight, Bias, Scales, Narrow, Up, scaling = layer
+    RANK: tl.constexpr = TILES.rank
     row = _row(tl.arange(0, TILES.rows), first, last, GAP)
     bias = 0.0 if Bias is None else tl.load(Bias + row).to(tl.float32)[None, :]
     scales = 1.0 if Scales is None else tl.load(Scales + row).to(tl.float32)[None, :]
@@ -147,9 +154,9 @@ def _project(
         total = _tiled(X, Weight + row * K, token, K, TILES, OVERLAP)
     total = total + bias if Scales is None else tl.fma(total, scales, tl.zeros_like(total) + bias)
     if Up is not None:
-        for rank in tl.static_range(TILES.rank):
-            narrow = tl.load(Narrow + token * TILES.rank + rank, scaling != 0, 0.0) * scaling
-            total += narrow[:, None] * tl.load(Up + row * TILES.rank + rank, scaling != 0, 0.0).to(tl.float32)[None, :]
+        for rank in tl.static_range(RANK):
+            narrow = tl.load(Narrow + token * RANK + rank, scaling != 0, 0.0) * scaling
+            total += narrow[:, None] * tl.load(Up + row * RANK + rank, scaling != 0, 0.0).to(tl.float32)[None, :]
     return total
 
 
@@ -168,7 +175,7 @@ def linear_kernel(
     token_tiles = tl.cdiv(tokens, TILES.tokens) if TILES.tokens > COLUMNS else 1
     first = tl.program_id(0) // token_tiles * TILES.rows
     token = (tl.program_id(0) % token_tiles * TILES.tokens + tl.arange(0, TILES.tokens)).to(tl.int64)
-    total = _project(X, layer, None, 0.0, first, N - 1, tl.minimum(token, tokens - 1), tokens, 0, K, TILES, OVERLAP)
+    total = _project(X, *layer, None, 0.0, first, N - 1, tl.minimum(token, tokens - 1), tokens, 0, K, TILES, OVERLAP)
     row = first + tl.arange(0, TILES.rows)
     tl.store(Out + token[:, None] * N + row[None, :], total, (token < tokens)[:, None] & (row < N)[None, :])
 
@@ -215,7 +222,7 @@ def qkv_kernel(
     m, top = tl.arange(0, TILES.tokens), head * HEAD
     token = tl.minimum(m, tokens - 1).to(tl.int64)
     total = _project(
-        X, (Weight, Bias, Scales, Narrow, Up, _pick(part, q.scaling, k.scaling, v.scaling)), Gain, eps,
+        X, Weight, Bias, Scales, Narrow, Up, _pick(part, q.scaling, k.scaling, v.scaling), Gain, eps,
         top + first, top + HEAD - 1, token, tokens, HEAD // 2, K, TILES, OVERLAP,
     )  # fmt: skip
     low, high = total.to(Q.dtype.element_ty).reshape(TILES.tokens, PAIRS, 2).split()

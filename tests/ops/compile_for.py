@@ -1,12 +1,19 @@
-"""Compile every kernel for a GPU that need not be here, and print each one's shared memory: compile_for.py TARGET
+"""Compile kernels for a GPU that need not be here: compile_for.py TARGET [all] [fp32] [PART...]
 
-The ops run on CPU tensors of gpt-oss's width, with launches turned into compilations.
+The ops run on CPU tensors of the 20b's sizes, with launches turned into compilations. It prints a line of JSON for each
+kernel. By default it takes every kernel and its main branches, and with `all` every variant that the model does.
 """
 
 import functools
 import importlib
+import itertools
+import json
 import pkgutil
+import re
+import subprocess
 import sys
+import tempfile
+import warnings
 
 import torch
 import triton
@@ -16,7 +23,9 @@ from gptoss_compile import ops
 from gptoss_compile.ops.target import Target
 
 op = torch.ops.gptoss
-WIDTH = 2880
+WIDTH, EXPERTS, RANK = 2880, 32, 8
+TOKENS = (1, 2, 8, 16, 64, 512, 2048, 8192)
+seen = set()
 
 
 class Driver:
@@ -25,8 +34,29 @@ class Driver:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
+def resources(compiled):
+    """Registers, bytes of them that spill, and how many bytes each kind of load from global memory takes."""
+    if "cubin" not in compiled.asm:
+        return {}
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    ptx = compiled.asm["ptx"]
+    copies = sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global.*?\], (\w+)", ptx)})
+    vectors = len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx))
+    scalars = len(re.findall(r"ld\.global(?!\S*\.v\d)\S*\.b(?:8|16)", ptx))
+    return {"registers": registers, "spilled": spilled, "copies": copies, "vectors": vectors, "scalars": scalars}
+
+
 def compile_instead(kernel, *args, grid, warmup, run=triton.JITFunction.run, **options):
-    print(kernel.__name__, run(kernel, *args, grid=grid, warmup=True, **options).metadata.shared)
+    compiled = run(kernel, *args, grid=grid, warmup=True, **options)
+    if compiled.hash not in seen:
+        seen.add(compiled.hash)
+        shape = next((repr(arg) for arg in args if type(arg).__name__.endswith(("Shape", "Tiles"))), "")
+        found = {"name": kernel.__name__, "shared": compiled.metadata.shared, **resources(compiled), "shape": shape}
+        print(json.dumps(found), flush=True)
 
 
 def pretend(name):
@@ -34,52 +64,122 @@ def pretend(name):
     triton.runtime.driver.set_active(
         Driver(GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", name, 64))
     )
-    triton.JITFunction.run = functools.partialmethod(compile_instead)
     modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
     for module in modules:
-        module.has_kernels, module.target_of = lambda _: True, lambda _: Target(capability, 100)
+        module.has_kernels, module.target_of = lambda _: True, lambda _: Target(capability, 132)
 
 
-def run_ops(dtype):
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype)
+def empty(*shape, dtype=None):
+    return torch.empty(shape, dtype=dtype)
 
+
+def integers(*shape):
+    return torch.zeros(shape, dtype=torch.int64)
+
+
+def choose(every, some, *axes):
+    return itertools.product(*axes) if every else some
+
+
+def attention(every):
+    for tokens in (1, 512):
+        q, cache, bounds = empty(1, tokens, 64, 64).transpose(1, 2), empty(1, 8, 512, 64), integers(1, tokens)
+        op.sink_attention(q, cache, cache, empty(64), None, False, None, bounds, bounds)
+    op.sink_attention(q.requires_grad_(), cache, cache, empty(64), window=128).sum().backward()
+    if every:
+        wide = empty(1, 2, 64, 128).requires_grad_()
+        op.sink_attention(wide, wide, wide, empty(2), key_mask=empty(1, 64, dtype=torch.bool)).sum().backward()
+
+
+def paged(every):
+    cache = empty(8, 512, 64), empty(8, 512, 64), integers(4)
+    layouts = {
+        "none": (None, ()),
+        "rows": (None, (*cache, 0, None, 0, True)),
+        "ring": (128, (*cache, 256, None, 0, True)),
+        "ring, read": (128, (*cache, 256, None, 0, False)),
+        "pages": (None, (*cache, 0, integers(9), 256, False)),
+        "ring of pages": (128, (*cache, 128, integers(9), 256, False)),
+    }
+    some = [(1, 1, "rows", False), (64, 1, "ring", False), (512, 512, "ring, read", False), (64, 0, "pages", False)]
+    some += [(512, 512, "none", True), (1, 1, "rows", True)]
+    sizes = (1, 1), (64, 1), (64, 0), (512, 512), (2048, 0)
+    cases = [(*size, *rest) for size, *rest in itertools.product(sizes, layouts, (False, True))] if every else some
+    for tokens, length, layout, invariant in cases:
+        q, k = (empty(1, tokens, heads, 64).transpose(1, 2) for heads in (64, 8))
+        window, slots = layouts[layout]
+        op._paged_attention(q, k, k, empty(64), 0.125, integers(tokens, 6), window, length, invariant, *slots)
+    op._store(k, k, integers(tokens, 6), *cache, 256)
+
+
+def dense(n, k, kind, biased=True):
+    adapter = (empty(RANK, k, dtype=torch.float32), empty(n, RANK, dtype=torch.float32))
+    weight = empty(n, k, dtype=torch.int8 if kind == "int8" else None)
+    scales = empty(n, dtype=torch.float32) if kind == "int8" else None
+    return weight, empty(n) if biased else None, scales, *(adapter if kind == "lora" else (None, None)), 2.0
+
+
+def projections(every):
+    some = [(tokens, "plain", False) for tokens in (1, 8, 16, 64)]
+    some += [(1, "lora", False), (8, "lora", False), (1, "int8", False), (16, "int8", False), (512, "plain", True)]
+    for tokens, kind, invariant in choose(every, some, TOKENS, ("plain", "lora", "int8"), (False, True)):
+        x, angles = empty(1, tokens, WIDTH), empty(1, tokens, 32)
+        op._linear(empty(1, tokens, 4096), *dense(WIDTH, 4096, kind), 0.0, invariant)
+        if tokens <= 512 and kind != "lora" and (every or tokens == 8):
+            op._linear(x, *dense(201088, WIDTH, kind, biased=False), 0.0, invariant)
+        for middle in {kind, "plain"} if kind == "lora" else {kind}:
+            layers = dense(4096, WIDTH, kind), dense(512, WIDTH, middle), dense(512, WIDTH, kind)
+            op._qkv_rope(x, empty(WIDTH), 1e-5, angles, angles, *map(list, zip(*layers, strict=True)), 0.0, invariant)
+
+
+def norms(every):
+    for tokens, invariant in choose(every, [(1, False), (8, False), (512, True)], TOKENS, (False, True)):
+        x = empty(1, tokens, WIDTH)
+        op._norm_route(x, x, empty(WIDTH), 1e-5, empty(EXPERTS, WIDTH), empty(EXPERTS), 4, invariant)
+    x = empty(64, WIDTH).requires_grad_()
+    op._rms_norm(sum(op.add_rms_norm(x, x, empty(WIDTH), 1e-5)), empty(WIDTH), 1e-5).sum().backward()
+    op._linear_loss(x, empty(99, WIDTH), integers(64), -100)[0].sum().backward()
+
+
+def experts(every):
     def packed(n):
-        return (
-            empty(32, n, WIDTH // 32, 16, dtype=torch.uint8),
-            empty(32, WIDTH // 32, n, dtype=torch.uint8).mT,
-            empty(32, n),
-        )
+        blocks = empty(EXPERTS, n, WIDTH // 32, 16, dtype=torch.uint8)
+        return blocks, empty(EXPERTS, WIDTH // 32, n, dtype=torch.uint8).mT, empty(EXPERTS, n)
 
-    for tokens in (1, 8, 64, 512, 2048) if dtype == torch.bfloat16 else (64,):
-        x, indices, experts = (
-            empty(tokens, WIDTH),
-            empty(tokens, 4, dtype=torch.int64),
-            (*packed(2 * WIDTH), *packed(WIDTH)),
-        )
-        op.mxfp4_moe(x, indices, empty(tokens, 4), *experts, 1.702, 7.0)
-        q, cache, slots = empty(1, tokens, 4096), empty(1, 8, 512, 64), empty(1, tokens, dtype=torch.int64)
-        op.sink_attention(
-            q.unflatten(2, (64, 64)).transpose(1, 2), cache, cache, empty(64), None, False, None, slots, slots
-        )
-        op.add_rms_norm(x, x, x[0], 1e-5)
-        if tokens <= 64:
-            weights, angles = [empty(n, WIDTH) for n in (4096, 512, 512)], empty(1, tokens, 32)
-            op._qkv_rope_store(x[None], weights, [empty(len(w)) for w in weights], angles, angles, cache, cache, slots)
-            op._rope_store(q, q[..., :512], q[..., :512], angles, angles, cache, cache, slots)
-            pages, new, heads = empty(512, 8, 64), empty(1, 8, tokens, 64), q.unflatten(2, (64, 64)).transpose(1, 2)
-            for window in (None, 128) if tokens == 64 else ():
-                op._paged_attention(heads, new, new, empty(64), 0.1, pages, pages, *[slots[0]] * 4, 256, window)
-            op._linear(q, empty(WIDTH, 4096), x[0])
-            op._norm_route(x, x, x[0], 1e-5, empty(32, WIDTH), empty(32), 4)
-        if tokens == 64:
-            op._mxfp4_moe_backward(x, x, indices, empty(tokens, 4), experts, 1.702, 7.0)
-            op._linear_loss(x.requires_grad_(), empty(99, WIDTH), slots[0].zero_(), -100)[0].sum().backward()
-            wide = empty(1, 2, 64, 128).requires_grad_()
-            op.sink_attention(wide, wide, wide, empty(2), key_mask=empty(1, 64, dtype=torch.bool)).sum().backward()
+    def factors(n):
+        """With the strides that views of peft's matrices have."""
+        left, right = empty(EXPERTS, RANK, WIDTH, dtype=torch.float32), empty(n, RANK, EXPERTS, dtype=torch.float32)
+        return left.mT, right.permute(2, 1, 0)
+
+    def run(x, adapted, invariant):
+        low_rank = [*factors(2 * WIDTH), *factors(WIDTH)] if adapted else [None] * 4
+        routes = integers(len(x), 4), empty(len(x), 4)
+        return op._experts(x, *routes, *layers, 1.702, 7.0, x, low_rank, [2.0, 2.0], invariant)
+
+    layers = *packed(2 * WIDTH), *packed(WIDTH)
+    some = [(1, False, False), (8, True, False), (64, False, False), (2048, False, False)]
+    for tokens, adapted, invariant in choose(every, some, TOKENS, (False, True), (False, True)):
+        run(empty(tokens, WIDTH), adapted, invariant)
+    for tokens, adapted in choose(every, [(64, True)], (8, 64, 512, 2048), (False, True)):
+        run(empty(tokens, WIDTH).requires_grad_(), adapted, False).sum().backward()
+    ops.moe.staging.is_on_host = lambda _: True
+    run(empty(1, WIDTH), False, False)
+
+
+PARTS = {part.__name__: part for part in (attention, paged, projections, norms, experts)}
+
+
+def main(target, *wanted):
+    pretend(target)
+    triton.JITFunction.run = functools.partialmethod(compile_instead)
+    products = torch.library.Library("aten", "IMPL")  # Nothing reads them, and at these sizes they take minutes.
+    with warnings.catch_warnings(record=True):
+        products.impl("mm", lambda a, b: a.new_empty(len(a), b.shape[1]), "CPU")
+        products.impl("addmm", lambda _, a, b, **__: a.new_empty(len(a), b.shape[1]), "CPU")
+    torch.set_default_dtype(torch.float32 if "fp32" in wanted else torch.bfloat16)
+    for name in [name for name in wanted if name in PARTS] or PARTS:
+        PARTS[name]("all" in wanted)
 
 
 if __name__ == "__main__":
-    pretend(sys.argv[1])
-    for dtype in (torch.bfloat16, torch.float32) if sys.argv[1] in ("sm_89", "sm_90") else (torch.bfloat16,):
-        run_ops(dtype)
+    main(*sys.argv[1:])
