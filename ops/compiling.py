@@ -20,6 +20,7 @@ PATIENCE = 3.0  # Seconds between progress lines.
 logger = logging.getLogger("transformers.gptoss_compile")  # So that transformers' handler and verbosity apply.
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
 is_rehearsal = _rehearsing.get
+_replaced: list[Any] = []  # Triton unloads a kernel that it drops, but a CUDA graph may still launch it.
 
 
 @contextmanager
@@ -62,14 +63,18 @@ class _Compilers(ThreadPoolExecutor):
 @contextmanager
 def rehearsal(device: torch.device) -> Iterator[None]:
     """When it ends, the kernels that the block would have launched are ready. Failures wait for the real launch."""
-    import triton
+    from triton.runtime._async_compile import AsyncCompileMode, active_mode
 
-    token = _rehearsing.set(True)
-    try:
-        with _Compilers(device) as pool, progress(pool.__str__), triton.AsyncCompileMode(pool, ignore_errors=True):
-            yield
-    finally:
-        _rehearsing.reset(token)
+    pool, token, outer = _Compilers(device), _rehearsing.set(True), active_mode.set(None)
+    # Triton changes the warning filters as it compiles, and threads that do so together do not put them back.
+    with warnings.catch_warnings(), progress(pool.__str__):
+        try:
+            with AsyncCompileMode(pool, ignore_errors=True):
+                yield
+        finally:
+            active_mode.reset(outer)  # Triton 3.6 leaves it set if its wait is interrupted.
+            _rehearsing.reset(token)
+            pool.shutdown(cancel_futures=True)
 
 
 @functools.cache
@@ -81,6 +86,7 @@ def rebuilt(kernel: Any, run: Callable[[], Any]) -> None:
     """Call `run` again with the caches ignored and overwritten. An error that they did not cause is raised again."""
     import triton
 
+    _replaced.extend(kernel.device_caches.values())
     kernel.device_caches.clear()
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.always_compile = True

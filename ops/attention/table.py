@@ -26,7 +26,7 @@ class Slots(NamedTuple):
     of slots. With them, `pages` lists the first slot of each page, and `page_size` places share one.
 
     Kernels find the cache through `where`, so that one CUDA graph serves every cache. It holds the addresses of keys
-    and values, the stride of their heads, and the slots in a row.
+    and values, the stride of their heads, and the slots in a row, or 0 with pages.
     """
 
     keys: Tensor

@@ -18,6 +18,7 @@ def _own_product(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor 
         return cpu.linear(x, weight, bias, scales)
     from . import kernels
 
+    bias, scales = (None if vector is None else vector.contiguous() for vector in (bias, scales))
     return kernels.linear(x, Dense(weight, bias, scales), invariant=True)
 
 

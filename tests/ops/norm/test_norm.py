@@ -3,7 +3,7 @@ import torch
 from accuracy import assert_accurate, widened
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
 
-from gptoss_compile.ops.add_rms_norm import reference
+from gptoss_compile.ops.norm.reference import reference
 
 op = torch.ops.gptoss.add_rms_norm
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -74,3 +74,41 @@ def test_bad_arguments_are_named():
         op(x, x, torch.ones(7), 1e-5)
     with pytest.raises(TypeError, match="share a float dtype"):
         op(x, x.half(), torch.ones(8), 1e-5)
+    with pytest.raises(TypeError, match=r"weight must be of a float dtype, not torch\.int8"):
+        op(x, x, torch.ones(8, dtype=torch.int8), 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 96), (2, 20001)])
+def test_rms_norm(device, shape):
+    x, _, weight = inputs(shape, torch.bfloat16, device)
+    exact = reference(*widened(x, None, weight), 1e-5)[0]
+    assert_accurate(torch.ops.gptoss._rms_norm(x, weight, 1e-5), reference(x, None, weight, 1e-5)[0], exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("added", [False, True])
+def test_gradients(device, dtype, added):
+    def ours(x, residual, weight, eps):
+        return op(x, residual, weight, eps) if added else (torch.ops.gptoss._rms_norm(x, weight, eps),)
+
+    def stock(x, residual, weight, eps):
+        return reference(x, residual if added else None, weight, eps)[: 1 + added]
+
+    def gradients(function, x, residual, weight, *d_out):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        return torch.autograd.grad(function(x, residual, weight, 1e-5), (x, weight), d_out[: 1 + added])
+
+    args = *inputs((5, 2880), dtype, device), *inputs((5, 2880), dtype, device)[:2]
+    for results in zip(gradients(ours, *args), gradients(stock, *args), gradients(stock, *widened(*args)), strict=True):
+        assert_accurate(*results)
+
+
+@pytest.mark.gpu
+def test_a_rows_bits_do_not_depend_on_the_other_rows():
+    x, residual, weight = inputs((600, 2880), torch.bfloat16, "cuda")
+
+    def last(rows):
+        normed = torch.ops.gptoss._rms_norm(x[-rows:], weight, 1e-5)
+        return torch.cat([normed, *op(x[-rows:], residual[-rows:], weight, 1e-5)], 1)
+
+    assert [n for n in (1, 8, 65) if not torch.equal(last(n), last(600)[-n:])] == []

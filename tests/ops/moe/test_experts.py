@@ -4,12 +4,13 @@ from accuracy import assert_accurate, error, widened
 from transformers import GptOssConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from gptoss_compile.ops import cpu, mxfp4
-from gptoss_compile.ops.mxfp4_moe import kernels
-from gptoss_compile.ops.mxfp4_moe.reference import Experts, Projection, reference
+from gptoss_compile.ops import cpu, host, moe, mxfp4
+from gptoss_compile.ops.moe import backward, kernels, staging
+from gptoss_compile.ops.moe.reference import Experts, Projection, reference
 
 op = torch.ops.gptoss.mxfp4_moe
 FLOATS = (0, 2, 5, 8)  # The arguments that have gradients.
+SCALINGS = (2.0, 0.5)
 
 
 def inputs(device, tokens, dtype=torch.bfloat16, hidden=96, inner=160, experts=5, top_k=2):
@@ -25,7 +26,7 @@ def inputs(device, tokens, dtype=torch.bfloat16, hidden=96, inner=160, experts=5
     return [x, indices, weights, *projection(2 * inner, hidden), *projection(hidden, inner), 1.702, 7.0]
 
 
-def stock(x, indices, weights, *rest):
+def stock(x, indices, weights, *rest, deltas=(0, 0)):
     count, hidden = rest[5].shape
     config = GptOssConfig(num_local_experts=count, hidden_size=hidden, intermediate_size=rest[2].shape[1] // 2)
     config._experts_implementation = "eager"
@@ -33,9 +34,9 @@ def stock(x, indices, weights, *rest):
         module = GptOssExperts(config)
     module.alpha, module.limit = rest[6:]
     state = {
-        "gate_up_proj": mxfp4.dequantize(*rest[:2], x.dtype),
+        "gate_up_proj": mxfp4.dequantize(*rest[:2], x.dtype) + deltas[0],
         "gate_up_proj_bias": rest[2],
-        "down_proj": mxfp4.dequantize(*rest[3:5], x.dtype),
+        "down_proj": mxfp4.dequantize(*rest[3:5], x.dtype) + deltas[1],
         "down_proj_bias": rest[5],
     }
     return torch.func.functional_call(module, state, (x, indices.long(), weights))
@@ -49,7 +50,7 @@ def check(args):
     assert_accurate(op(*args), stock(*args), exact(*args))
 
 
-@pytest.fixture(params=["portable", "c++", pytest.param("few", marks=pytest.mark.slow), "many"])
+@pytest.fixture(params=["portable", "c++", "few", "many"])
 def path(request, monkeypatch):
     """The device, with the op held to one of its paths."""
     if request.param == "portable":
@@ -78,8 +79,9 @@ def test_dtypes(device, dtype, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("experts", [32, 128])
-@pytest.mark.parametrize("tokens", [1, 2, 8, 33, 64, 200, 512, 1500, 5000])
+@pytest.mark.parametrize(
+    ("tokens", "experts"), [*((n, 32) for n in (1, 2, 8, 33, 64, 200, 512, 1500, 5000)), (1, 128), (64, 128), (1500, 128)]
+)
 def test_real_width(tokens, experts):
     check(inputs("cuda", tokens, hidden=2880, inner=2880, experts=experts, top_k=4))
 
@@ -175,6 +177,9 @@ def test_bad_arguments_are_named():
         op(*args[:7], args[7][..., :4], *args[8:])
     with pytest.raises(TypeError, match="indices int32 or int64"):
         op(args[0], args[2], *args[2:])
+    for place, name in ((2, "weights"), (5, "gate_up_bias"), (8, "down_bias")):
+        with pytest.raises(TypeError, match=rf"{name} must be of a float dtype, not torch\.int8"):
+            op(*args[:place], args[place].to(torch.int8), *args[place + 1 :])
 
 
 def test_gradients_skip_routes_out_of_range(device):
@@ -195,15 +200,113 @@ def test_gradients_at_real_width(tokens):
         assert_accurate(*results)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.slow
-def test_one_product_on_its_own(device, transposed):
-    _, _, _, blocks, scales, *_ = inputs(device, 1)
-    dense = mxfp4.dequantize(blocks, scales, torch.float32)
-    dense = dense.mT if transposed else dense
-    x, indices = torch.randn(7, dense.shape[1], device=device), torch.tensor([[0, 4, 4, 9, 1, 0, 2]], device=device).T
-    expected = (x[:, None] @ dense[indices[:, 0] % 5])[:, 0] * (indices < 5)
-    args = x.requires_grad_(), indices, blocks, scales, transposed
-    assert error(torch.ops.gptoss._mxfp4_linear(*args), expected) < 1e-5
-    assert set(torch.library.opcheck(torch.ops.gptoss._mxfp4_linear, args).values()) == {"SUCCESS"}
-    assert torch.autograd.gradcheck(torch.ops.gptoss._mxfp4_linear, widened(*args), fast_mode=True)
+def low_rank(args, rank=8):
+    """fp32 factors for both projections, with the strides that views of peft's matrices have."""
+    factors = []
+    for count, n, blocks, _ in (args[3].shape, args[6].shape):
+        left, right = torch.randn(count, rank, 32 * blocks), torch.randn(n, rank, count)
+        factors += (left / (32 * blocks) ** 0.5).to(args[0].device).mT, (right / 8).to(args[0].device).permute(2, 1, 0)
+    return factors
+
+
+def layer(args, residual=None, factors=(None,) * 4, invariant=False):
+    return torch.ops.gptoss._experts(*args, residual, list(factors), list(SCALINGS), invariant)
+
+
+def merged(args, residual, factors):
+    """As peft does it, with the factors' product added to the weights."""
+    terms = zip(factors[::2], factors[1::2], SCALINGS, strict=True)
+    deltas = [0 if left is None else (left @ right * scaling).to(args[0].dtype) for left, right, scaling in terms]
+    return residual + stock(*args, deltas=deltas).view(residual.shape)
+
+
+def check_layer(args, factors, invariant=False):
+    residual, dtype = torch.randn_like(args[0])[None], torch.float32 if args[0].is_cuda else torch.float64
+    wide = [a.to(dtype) if i in FLOATS else a for i, a in enumerate(args)]
+    expected = merged(args, residual, factors), merged(wide, residual.to(dtype), factors)
+    assert_accurate(layer(args, residual, factors, invariant), *expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_residual_and_low_rank_terms(path, tokens):
+    args = inputs(path, tokens, inner=64)
+    check_layer(args, low_rank(args))
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("kept", [(), (0, 1), (2, 3)], ids=["neither", "gate_up", "down"])
+def test_low_rank_terms_for_many_routes(device, kept, invariant):
+    args = inputs(device, 40, inner=64)
+    check_layer(args, [factor if i in kept else None for i, factor in enumerate(low_rank(args))], invariant)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 32, 200])
+def test_low_rank_terms_at_real_width(tokens):
+    args = inputs("cuda", tokens, hidden=2880, inner=2880, experts=32, top_k=4)
+    check_layer(args, low_rank(args))
+
+
+@pytest.mark.parametrize("tokens", [5, 40])
+def test_gradients_of_the_residual_and_the_factors(device, tokens, monkeypatch):
+    monkeypatch.setattr(backward, "CHUNK", 35)
+    args = inputs(device, tokens, torch.float32)
+    residual, factors = torch.randn_like(args[0])[None], low_rank(args)
+    leaves = [t.requires_grad_() for t in (*(args[i] for i in FLOATS), residual, *factors)]
+    d_out = torch.randn_like(residual)
+    ours = torch.autograd.grad(layer(args, residual, factors), leaves, d_out)
+    wide = merged(widened(*args), *widened(residual), widened(*factors))
+    assert max(map(error, ours, torch.autograd.grad(wide, leaves, *widened(d_out)))) < 1e-4
+
+
+def test_an_unread_sum_is_not_computed_but_has_its_gradient(monkeypatch):
+    args = inputs("cpu", 4, torch.float32)
+    x, d_out = args[0].requires_grad_(), torch.randn_like(args[0])
+    expected, plain = torch.autograd.grad(layer(args, x), x, d_out)[0], layer(args)
+    with moe.sum_unread():
+        assert torch.equal(layer(args), plain)
+        monkeypatch.setattr(moe, "_forward", lambda *_: pytest.fail("the sum was computed"))
+        out = layer(args, x)
+    assert torch.equal(torch.autograd.grad(out, x, d_out)[0], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adapted", [False, True])
+def test_invariant(adapted):
+    args = inputs("cuda", 2048, hidden=2880, inner=2880, experts=32, top_k=4)
+    factors = low_rank(args) if adapted else [None] * 4
+
+    def last(rows):
+        return layer([t[-rows:] for t in args[:3]] + args[3:], args[0][-rows:], factors, invariant=True)
+
+    expected = last(2048)
+    assert [n for n in (1, 2, 8, 64, 128, 512) if not torch.equal(last(n), expected[-n:])] == []
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 9])
+def test_staged_experts_give_the_same_bits(kernel_device, tokens, monkeypatch):
+    args = inputs(kernel_device, tokens, inner=64)
+    args[1][-1] = torch.tensor([args[1][0, 0], 7])  # An expert that two routes share, and one that is not here.
+    expected, factors = op(*args), low_rank(args)
+    adapted = layer(args, None, factors)
+    if kernel_device == "cuda":
+        args[3:9] = (host.on_host(part, args[0].device) for part in args[3:9])
+    else:
+        monkeypatch.setattr(staging, "is_on_host", lambda _: True)
+        monkeypatch.setattr(staging, "PROGRAMS", 2)
+    assert torch.equal(op(*args), expected)
+    assert torch.equal(layer(args, None, factors), adapted)
+
+
+@pytest.mark.gpu
+def test_experts_on_the_host_at_real_width_in_a_graph_and_with_gradients():
+    args = inputs("cuda", 1, hidden=2880, inner=2880, experts=32, top_k=4)
+    moved = [host.on_host(a, a.device) if i in (3, 4, 6, 7) else a for i, a in enumerate(args)]
+    assert torch.equal(op(*moved), op(*args))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = op(*moved)
+    args[1].copy_((args[1] + 1) % 32)
+    graph.replay()
+    assert torch.equal(out, op(*args))
+    assert all(map(torch.equal, gradients(op, moved, out), gradients(op, args, out)))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from accuracy import assert_accurate, widened
 
-from gptoss_compile.ops import linear_loss
+from gptoss_compile.ops import loss
 
 op = torch.ops.gptoss._linear_loss
 
@@ -32,7 +32,7 @@ def results(function, x, weight, targets):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_losses_and_gradients_over_chunks(device, dtype, monkeypatch):
-    monkeypatch.setattr(linear_loss, "LOGITS_PER_CHUNK", 1)
+    monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
     args = inputs(device, 140, 4500, dtype)
     ours = results(lambda *a: op(*a, -100)[0], *args)
     for found in zip(ours, results(stock, *args), results(stock, *widened(*args)), strict=True):

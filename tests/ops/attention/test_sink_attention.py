@@ -5,8 +5,8 @@ import torch
 from accuracy import assert_accurate, error, widened
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
-from gptoss_compile.ops.sink_attention.mask import Mask
-from gptoss_compile.ops.sink_attention.reference import reference
+from gptoss_compile.ops.attention.mask import Mask
+from gptoss_compile.ops.attention.reference import reference
 
 op = torch.ops.gptoss.sink_attention
 
@@ -202,3 +202,5 @@ def test_bad_arguments_are_named():
         op(q, k, v, sinks, key_mask=torch.ones(2, 5))
     with pytest.raises(ValueError, match="no gradient for bias"):
         op(q, k, v, sinks, bias=torch.zeros(1, 1, 3, 5, requires_grad=True))
+    with pytest.raises(TypeError, match=r"sinks must be of a float dtype, not torch\.int8"):
+        op(q, k, v, sinks.to(torch.int8))
