@@ -228,6 +228,8 @@ def forward(
         q, scale = q * scale, 1.0
     (_, heads, _, head), tokens, kv_heads = q.shape, len(fields), k.shape[1]
     rows, keys, stages = tiles(q, length, invariant)
+    if slots and slots.pages is not None and stages > 2:
+        stages += 2  # Looking up a page is a load before the keys', and Triton shares the stages between the two.
     rows = max(rows, triton.next_power_of_2(heads // kv_heads))
     span = rows // (heads // kv_heads)
     step = span if length and (length % span == 0 or length == tokens) else 1

@@ -5,7 +5,8 @@ import itertools
 import torch
 import triton
 
-from gptoss_compile.ops import mxfp4
+from gptoss_compile.ops import host, mxfp4
+from gptoss_compile.ops.attention.table import NEVER, where_of
 
 op = torch.ops.gptoss
 
@@ -29,10 +30,15 @@ def attention():
 
 
 def paged_attention():
-    for tokens, window in itertools.product((5, 71), (None, 21)):
-        new, cache, first = draw(1, 2, tokens, 24), draw(48, 2, 24), integers(1, tokens)
-        tables = torch.arange(0, 48, 16, device="cuda"), first, first + 47, first
-        op._paged_attention(draw(1, 6, tokens, 24), new, new, draw(6), 0.2, cache, cache, *tables, 16, window)
+    pages = torch.arange(0, 128, 16, device="cuda")
+    for tokens, (ring, paged) in itertools.product((1, 71), ((0, False), (48, False), (0, True))):
+        size, window = ring or 47 + tokens, 21 if ring else None
+        q, new, keys, values = draw(1, 6, tokens, 24), draw(1, 2, tokens, 24), draw(2, size, 24), draw(2, size, 24)
+        table = torch.tensor([[0, 0, 47, tokens, 3, NEVER]] * tokens, device="cuda")
+        slots = keys, values, torch.tensor(where_of(keys, values), device="cuda"), ring
+        layout = (pages, 16, False) if paged else (None, 0, tokens == 1 or not ring)
+        op._paged_attention(q, new, new, draw(6), 0.2, table, window, 0 if paged else tokens, False, *slots, *layout)
+        op._store(new, new, table, *slots)
 
 
 def experts():
@@ -40,23 +46,30 @@ def experts():
         scales = mxfp4.kernel_layout(integers(3, 5, n, k // 32, dtype=torch.uint8) + 123)
         return integers(256, 5, n, k // 32, 16, dtype=torch.uint8), scales, draw(5, n)
 
+    packed = *projection(320, 96), *projection(96, 160)
+    factors = [draw(5, 96, 3), draw(5, 3, 320), draw(5, 160, 3), draw(5, 3, 96)]
     for tokens in (1, 3, 19, 101, 397):
-        x, indices = draw(tokens, 96).requires_grad_(tokens == 101), integers(7, tokens, 3) - 1
-        out = op.mxfp4_moe(x, indices, draw(tokens, 3), *projection(320, 96), *projection(96, 160), 1.702, 7.0)
+        x, routes = draw(tokens, 96).requires_grad_(tokens == 101), (integers(7, tokens, 3) - 1, draw(tokens, 3))
+        out = op._experts(x, *routes, *packed, 1.702, 7.0, x, factors, [1.0, 1.0], False)
         if out.requires_grad:
             out.backward(torch.ones_like(out))
+    moved = [host.on_host(part, part.device) for part in packed]
+    op.mxfp4_moe(draw(1, 96), integers(7, 1, 3) - 1, draw(1, 3), *moved, 1.702, 7.0)
 
 
 def dense():
+    def adapted(n):
+        return draw(n, 104), draw(n), None, draw(3, 104), draw(n, 3), 1.0
+
     for width in (97, 8197):
         op.add_rms_norm(draw(3, width), draw(3, width), draw(width), 1e-5)
-    for tokens in (1, 3, 11, 37):
-        x, angles, cache = draw(1, tokens, 104), draw(1, tokens, 24), draw(1, 1, 37, 48)
-        weights, slots = [draw(n, 104) for n in (144, 48, 48)], torch.arange(37 - tokens, 37, device="cuda")[None]
-        op._linear(x, draw(51, 104), draw(51))
-        op._qkv_rope_store(x, weights, [draw(len(w)) for w in weights], angles, angles, cache, cache.clone(), slots)
-        op._rope_store(*(draw(1, tokens, len(w)) for w in weights), angles, angles, cache, cache.clone(), slots)
-        op._norm_route(x, x, draw(104), 1e-5, draw(7, 104), draw(7), 3)
+    op._rms_norm(draw(3, 97).requires_grad_(), draw(97), 1e-5).sum().backward()
+    for tokens in (1, 3, 11, 37, 67):
+        x, angles, layers = draw(1, tokens, 104), draw(1, tokens, 24), zip(*map(adapted, (144, 48, 48)), strict=True)
+        op._linear(x, integers(99, 51, 104, dtype=torch.int8), draw(51), draw(51), None, None, 0.0, 0.0, False)
+        op._linear(x, *adapted(51), 0.0, False)
+        op._qkv_rope(x, draw(104), 1e-5, angles, angles, *map(list, layers), 0.0, False)
+        op._norm_route(x, x, draw(104), 1e-5, draw(7, 104), draw(7), 3, False)
     op._linear_loss(draw(13, 104).requires_grad_(), draw(99, 104), integers(99, 13), -100)[0].sum().backward()
 
 

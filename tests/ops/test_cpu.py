@@ -12,14 +12,14 @@ from torch.nn.functional import linear
 
 from benchmarks.models import packed
 from gptoss_compile.ops import cpu, mxfp4, target
-from gptoss_compile.ops.norm.reference import reference as add_rms_norm
+from gptoss_compile.ops.attention import portable
+from gptoss_compile.ops.attention.mask import Mask
+from gptoss_compile.ops.attention.reference import reference as sink_attention
 from gptoss_compile.ops.cpu import build
 from gptoss_compile.ops.moe import on_cpu
 from gptoss_compile.ops.moe.reference import Experts, Projection, swiglu
 from gptoss_compile.ops.moe.reference import reference as mxfp4_moe
-from gptoss_compile.ops.attention import portable
-from gptoss_compile.ops.attention.mask import Mask
-from gptoss_compile.ops.attention.reference import reference as sink_attention
+from gptoss_compile.ops.norm.reference import reference as add_rms_norm
 
 each_dtype = pytest.mark.parametrize("dtype", cpu.DTYPES, ids=str)
 HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -10,25 +11,62 @@ import pytest
 from gptoss_compile import ops
 
 SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
-SOURCE = "".join(file.read_text() for file in Path(ops.__file__).parent.rglob("*.py"))
-KERNELS = set(re.findall(r"def (\w+_kernel)\(", SOURCE))
+PARTS = {  # Of compile_for.py, and the files whose kernels each must reach.
+    "attention": ["attention/decode.py", "attention/prefill.py", "attention/backward.py"],
+    "paged": ["attention/paged_kernels.py"],
+    "projections": ["linear/*.py"],
+    "norms": ["norm/*.py", "loss/*.py", "moe/router_kernels.py"],
+    "experts": ["moe/[!r]*.py"],
+}
+IN_PTX = {"moe_few_kernel", "moe_single_kernel"}
+STREAMING = {"paged_attention_kernel", "qkv_kernel", "linear_kernel"}
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=() if name == "sm_90" else pytest.mark.slow) for name in SHARED_KIB]
-)
-def test_every_kernel_compiles_and_fits(target):
+def kernels_in(*patterns):
+    files = [file for pattern in patterns for file in Path(ops.__file__).parent.glob(pattern)]
+    return {name for file in files for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
+
+
+KERNELS = kernels_in("**/*.py")
+
+
+def compiled_for(target, part, *options):
     pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), target]
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), target, part, *options]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    compiled = re.findall(r"^(\w+) (\d+)$", result.stdout, re.MULTILINE)
-    unused = set() if target.startswith("sm_") else {"moe_few_kernel", "moe_lone_kernel"}  # They are written in PTX.
-    assert {name for name, _ in compiled} == KERNELS - unused
-    assert [name for name, shared in compiled if int(shared) > 1024 * SHARED_KIB[target]] == []
+    compiled = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
+    unused = set() if target.startswith("sm_") and "fp32" not in options else IN_PTX
+    assert {kernel["name"] for kernel in compiled} >= kernels_in(*PARTS[part]) - unused
+    assert [kernel for kernel in compiled if kernel["shared"] > 1024 * SHARED_KIB[target]] == []
+    return compiled
+
+
+def test_the_parts_have_every_kernel():
+    assert kernels_in(*(file for files in PARTS.values() for file in files)) == KERNELS - {"probe_kernel"}
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("variants", ["some", pytest.param("all", marks=pytest.mark.slow)])
+def test_every_kernel_compiles_for_hopper_and_fits(part, variants):
+    for kernel in compiled_for("sm_90", part, variants):
+        if kernel["name"] in STREAMING:
+            assert kernel["spilled"] == 0, kernel
+            assert 16 in kernel["copies"] or kernel["vectors"] > kernel["scalars"], kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [*((name, "bf16") for name in SHARED_KIB if name != "sm_90"), ("sm_89", "fp32"), ("sm_90", "fp32")],
+)
+def test_every_kernel_compiles_elsewhere_and_fits(target, dtype, part):
+    assert compiled_for(target, part, dtype)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the PATH")
 def test_no_kernel_reads_or_writes_out_of_bounds():
     sanitizer = ["compute-sanitizer", "--target-processes=application-only", "--launch-timeout=0", "--error-exitcode=1"]

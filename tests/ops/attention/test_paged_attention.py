@@ -81,7 +81,10 @@ def common_length(sequences):
 
 
 def check(device, sequences, layout, stores=False, invariant=False, filling=0, dtype=torch.bfloat16, sizes=SMALL):
-    window, size = WINDOW if "ring" in layout else None, max(ROW_SIZE, *(-(-sum(s[:2]) // PAGE) * PAGE for s in sequences))
+    window, size = (
+        WINDOW if "ring" in layout else None,
+        max(ROW_SIZE, *(-(-sum(s[:2]) // PAGE) * PAGE for s in sequences)),
+    )
     drawn = [draw(sequence.past + sequence.new, device, dtype, sizes) for sequence in sequences]
     sinks = torch.randn(sizes[0], device=device).to(dtype)
     cache, after = (Cache(drawn[0][1], len(drawn), RING if window else 0, "pages" in layout, size) for _ in range(2))
@@ -93,7 +96,9 @@ def check(device, sequences, layout, stores=False, invariant=False, filling=0, d
     length = 0 if filling else common_length(sequences)
     out = ops._paged_attention(*new, sinks, SCALE, table, window, length, invariant, *cache.arguments(), stores)
     stock, exact = (
-        torch.cat([alone(s, window, *(x.to(kind) for x in (*d, sinks))) for s, d in zip(sequences, drawn, strict=True)], 2)
+        torch.cat(
+            [alone(s, window, *(x.to(kind) for x in (*d, sinks))) for s, d in zip(sequences, drawn, strict=True)], 2
+        )
         for kind in (dtype, torch.float64)
     )
     assert_accurate(out[:, :, : exact.shape[2]], stock, exact)

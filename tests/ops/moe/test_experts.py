@@ -67,7 +67,7 @@ def test_reference_is_stock():
     assert error(exact(*args[:-1], 1e9), exact(*args)) > 0.1, "the clamp should matter in these tests"
 
 
-@pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (1, 3), (2, 2), (11, 2)])
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (1, 3), (2, 2), (9, 2)])
 def test_matches_stock(path, tokens, top_k):
     check(inputs(path, tokens, inner=64, top_k=top_k))
 
@@ -80,7 +80,8 @@ def test_dtypes(device, dtype, tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tokens", "experts"), [*((n, 32) for n in (1, 2, 8, 33, 64, 200, 512, 1500, 5000)), (1, 128), (64, 128), (1500, 128)]
+    ("tokens", "experts"),
+    [*((n, 32) for n in (1, 2, 8, 33, 64, 200, 512, 1500, 5000)), (1, 128), (64, 128), (1500, 128)],
 )
 def test_real_width(tokens, experts):
     check(inputs("cuda", tokens, hidden=2880, inner=2880, experts=experts, top_k=4))
