@@ -1,4 +1,8 @@
+import os
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,3 +82,10 @@ def test_progress_is_told_while_it_lasts(monkeypatch):
         while not lines and time.monotonic() < deadline:
             time.sleep(0.01)
     assert lines[0] == "gptoss_compile: busy"
+
+
+def test_a_rehearsal_keeps_what_loads_and_forgets_what_fails():
+    pytest.importorskip("triton")
+    command = [sys.executable, Path(__file__).with_name("rehearse.py")]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["[]", "[('CompiledKernel', 0)]"], result.stderr[-3000:]

@@ -24,7 +24,7 @@ STREAMING = {"paged_attention_kernel", "qkv_kernel", "linear_kernel"}
 
 def kernels_in(*patterns):
     files = [file for pattern in patterns for file in Path(ops.__file__).parent.glob(pattern)]
-    return {name for file in files for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
+    return {name for file in files for name in re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\(", file.read_text())}
 
 
 KERNELS = kernels_in("**/*.py")
