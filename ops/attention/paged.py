@@ -33,7 +33,7 @@ def reference(
         shift, owner = new[first] - past, token.repeat_interleave(gathered + 1)
         column = torch.arange(len(owner), device=q.device) - shift[owner]
         old = slots.of(row[owner], column * (column < past[owner])) if len(owner) > len(token) else 0 * owner
-        keys, values = (cache[:, old].index_copy_(1, new, x) for cache, x in zip(slots, (keys, values), strict=False))
+        keys, values = slots.keys[:, old].index_copy_(1, new, keys), slots.values[:, old].index_copy_(1, new, values)
     seen = {"causal": False, "key_start": (start + shift)[None], "key_end": (end + shift)[None]}
     out = sink_attention(_by_head(q)[None], keys[None], values[None], sinks, scale, **seen)
     return out.transpose(1, 2).view(q.transpose(1, 2).shape).transpose(1, 2)
@@ -43,7 +43,7 @@ def _store(k: Tensor, v: Tensor, table: Tensor, slots: Slots) -> None:
     column, end = columns(table), table[:, PAST] + table[:, COUNT]
     (kept,) = torch.where((column < end) & (column >= end - slots.ring) if slots.ring else column < end)
     at = slots.of(table[:, ROW], column)[kept]
-    for cache, new in zip(slots, (k, v), strict=False):
+    for cache, new in ((slots.keys, k), (slots.values, v)):
         cache.index_copy_(1, at, _by_head(new).index_select(1, kept))
 
 

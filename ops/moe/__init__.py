@@ -69,7 +69,7 @@ def _forward(
     residual: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
-    first, second = (adapter and functools.partial(adapter, invariant=invariant) for adapter in adapters)
+    first, second = (functools.partial(term.__call__, invariant=invariant) if term else None for term in adapters)
     if has_kernels(x) and indices.numel():
         from . import kernels
 

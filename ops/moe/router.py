@@ -44,7 +44,8 @@ class _TopKSoftmax(torch.autograd.Function):
 
 def _route(x: Tensor, router: Tensor, bias: Tensor, top_k: int, invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
     logits = product(x, Dense(router, bias), invariant)
-    return logits, *(_TopKSoftmax.apply if needs_gradient(logits) else _top_k_softmax)(logits, top_k)
+    weights, indices = (_TopKSoftmax.apply if needs_gradient(logits) else _top_k_softmax)(logits, top_k)
+    return logits, weights, indices
 
 
 def _routed(x: Tensor, router: Tensor, bias: Tensor, top_k: int, invariant: bool) -> tuple[Tensor, ...]:
