@@ -118,7 +118,7 @@ def test_explain_on_a_bf16_checkpoint(tmp_path, capsys):
         (["./nope"], r"there is no folder \./nope"),
         (["."], r"\. is not a checkpoint: it has no config\.json"),
         (["mute"], r"cannot load the tokenizer of mute: it has no tokenizer\.json"),
-        (["greedy"], "the config of greedy has num_experts_per_tok=9, but only 1 to 8 can be chosen"),
+        (["greedy"], "num_experts_per_tok is 9, but greedy has 8 experts"),
         (
             ["--device", "cuda:99" if torch.cuda.is_available() else "cuda"],
             "--device cuda.*: torch finds .* cuda device here",

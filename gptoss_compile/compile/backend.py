@@ -32,10 +32,12 @@ def inductor(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Inductor's cache does not see autograd's settings, such as `donated_buffer`, although they change its code."""
     if any(x.device.type not in INDUCTOR_DEVICES for x in inputs if isinstance(x, torch.Tensor)):
         return module.forward
-    settings = torch._functorch.config.save_config_portable()  # type: ignore[attr-defined]
+    autograd: Any = torch._functorch.config
+    settings = {name: value for name, value in autograd.get_config_copy().items() if isinstance(value, int | float | str)}
     tag = torch.compiler.config.cache_key_tag + _source_digest() + repr(sorted(settings.items()))
     try:
-        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+        backward_too = autograd.patch(force_non_lazy_backward_lowering=True)  # Later, it would lack the tag.
+        with torch.compiler.config.patch(cache_key_tag=tag), backward_too:  # type: ignore[attr-defined]
             return torch._dynamo.lookup_backend("inductor")(module, inputs)
     except torch._dynamo.exc.RestartAnalysis:
         raise
