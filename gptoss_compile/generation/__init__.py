@@ -10,7 +10,7 @@ from transformers.generation import GenerationConfig, GenerationMode
 
 from ..hf.overrides import override
 from ..state import required_state
-from . import batching, loop, request
+from . import batching, dflash, loop, request
 from .answer import Answer, has_user_code
 from .decoder import Decoder
 from .drafts import drafter_for
@@ -71,6 +71,7 @@ def _fast(model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, 
     """The answer, or None if stock's loop must give it. `given` has that loop's other arguments."""
     state, arguments = required_state(model.model), {name: given[name] for name in given.keys() - NOT_FOR_THE_MODEL}
     calls_back, streamer, drafter = has_user_code([*processors, *criteria]), given.get("streamer"), None
+    head = dflash.head_of(config, given.get("assistant_model"))
     try:
         engine, wanted = (
             Engine(model, state),
@@ -79,10 +80,13 @@ def _fast(model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, 
         require(not (calls_back and request.is_callers(wanted.cache)), "a processor or criterion may read the cache")
         if "inputs_tensor" in given:
             require(len(ids) == 1, "there are drafts for several rows")
-            drafter = drafter_for(config, given.get("assistant_model"), given)
+            assistant = given.get("assistant_model")
+            drafter = dflash.DFlash(head, engine, wanted.past) if head else drafter_for(config, assistant, given)
         answer, sampler = Answer(wanted, criteria, config, streamer), Sampler(processors, config)
-        decoder = Decoder(engine, wanted, answer.room)
+        decoder = Decoder(engine, wanted, answer.room, drafter)
     except NeedsStockLoop as reason:
+        if head:
+            raise ValueError(f"only the fast loop can run this DFlash head, but {reason}") from None
         state.log.loop = f"stock's loop, because {reason}"
         return None
     state.log.loop = "the fast loop, " + ("replaying a CUDA graph" if engine.capturable else "without a CUDA graph")

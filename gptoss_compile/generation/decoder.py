@@ -10,6 +10,7 @@ from ..passes.stock import CACHE_ARGUMENT
 from ..runtime.batch import Batch, Numbers, table_of
 from ..runtime.cache import Resident, adopt, make_room
 from ..runtime.warm_up import warm_up
+from .drafts import Drafter
 from .engine import Engine, require
 from .request import Request
 
@@ -33,7 +34,7 @@ def _chunk_size(engine: Engine, tokens: int) -> int:
 class Decoder:
     """Making one raises `NeedsStockLoop`."""
 
-    def __init__(self, engine: Engine, request: Request, new_tokens: int) -> None:
+    def __init__(self, engine: Engine, request: Request, new_tokens: int, drafter: Drafter | None = None) -> None:
         config, (rows, count) = engine.model.config, request.tokens.shape
         shape, expected = (
             (rows, config.num_key_value_heads, config.head_dim),
@@ -43,6 +44,8 @@ class Decoder:
         require(layers, "the cache is offloaded, or does not match the model")
         self.engine, self.request, self.layers = engine, request, layers or []
         self.rows, self.length = np.arange(rows), request.past
+        self.drafter, self.taps = drafter, drafter.taps if drafter else ()
+        self.states: Tensor | None = None  # Of the latest tokens, until the drafter has them.
 
     def _batch(self, rows: Numbers, past: Any, counts: Numbers) -> Batch:
         table, engine = table_of(rows, past, counts, self.request.padding[rows]), self.engine
@@ -65,9 +68,10 @@ class Decoder:
             (some,) = np.diff(edges).nonzero()
             batch = self._batch(some, (request.width - ends + edges[:-1])[some], np.diff(edges)[some])
             keep = ends[(start < ends) & (ends <= start + size)] - start - 1
-            found = engine.run(
-                batch, torch.from_numpy(tokens[chunk]), positions[chunk], keep if len(keep) else some[:1] * 0
+            found, self.states = engine.run(
+                batch, torch.from_numpy(tokens[chunk]), positions[chunk], keep if len(keep) else some[:1] * 0, self.taps
             )
+            self._pass_states(size)
             logits += [found] if len(keep) else []
         self.advance(request.width - request.past)
         return logits[0] if len(logits) == 1 else torch.cat(logits)
@@ -80,9 +84,17 @@ class Decoder:
         count = tokens.shape[1]
         make_room(self.layers, self.length + count)
         batch = self._batch(self.rows, self.length, np.full(len(tokens), count))
-        return self.engine.run(batch, tokens.reshape(-1).long(), self._positions(count).ravel())
+        ids, positions = tokens.reshape(-1).long(), self._positions(count).ravel()
+        logits, self.states = self.engine.run(batch, ids, positions, taps=self.taps)
+        return logits
+
+    def _pass_states(self, count: int) -> None:
+        if self.drafter and self.states is not None:
+            self.drafter.read(self.states[:count])
+            self.states = None
 
     def advance(self, count: int) -> None:
+        self._pass_states(count)
         self.length += count
         for layer in self.layers:
             layer.advance(count)

@@ -14,6 +14,11 @@ from .engine import require
 
 class Drafter:
     most: int  # Tokens in a draft.
+    taps: tuple[int, ...] = ()  # The model's layers whose output it `read`s.
+
+    def read(self, states: torch.Tensor) -> None:
+        """Given [tokens, len(taps) * hidden size] for each token of the text that the model has taken, in order."""
+        raise NotImplementedError
 
     def has_draft(self, text: Numbers) -> bool:
         """Asked after every token, so it must be quick."""
@@ -73,6 +78,8 @@ def drafter_for(config: Any, assistant: Any, arguments: dict[str, Any]) -> Draft
         return Lookup(config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
     require(arguments.get("assistant_tokenizer") is None, "the assistant has another tokenizer")
     kinds = set(getattr(assistant.config, "layer_types", None) or ())
-    plain = kinds <= set(LAYER_KINDS) and not (assistant.config.is_encoder_decoder or getattr(assistant, "_is_stateful", False))
+    plain = kinds <= set(LAYER_KINDS) and not (
+        assistant.config.is_encoder_decoder or getattr(assistant, "_is_stateful", False)
+    )
     require(plain and assistant._supports_default_dynamic_cache(), "the assistant is not a plain decoder")
     return Assistant(assistant)

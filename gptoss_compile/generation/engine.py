@@ -21,6 +21,7 @@ from ..runtime.replay import bucket, can_replay, replays_of
 from ..state import State
 
 STOCK_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill", "_sample")
+Taps = tuple[int, ...]  # The numbers of layers, other than the last, whose output is wanted.
 
 
 class NeedsStockLoop(Exception):
@@ -107,37 +108,55 @@ class Engine:
         except NeedsStockLoop:
             return False
 
-    def logits(self, ids: Tensor, positions: Tensor, attend: Callable[[int], Attend], keep: Tensor | None) -> Tensor:
-        """For tokens [T], the logits [T or len(keep), vocabulary]. `attend` is given a layer's number."""
-        backbone, last = self.model.model, len(self.layers) - 1
+    def logits(
+        self, ids: Tensor, positions: Tensor, attend: Callable[[int], Attend], keep: Tensor | None, taps: Taps = ()
+    ) -> Tensor:
+        """For tokens [T], the logits [T or len(keep), vocabulary]. `attend` is given a layer's number.
+
+        With `taps` they are flat, and those layers' outputs follow them, since a CUDA graph has one result.
+        """
+        backbone, last, tapped = self.model.model, len(self.layers) - 1, {}
         hidden = backbone.embed_tokens.forward(ids[None])
         angles = backbone.rotary_emb.forward(hidden, positions[None])
         for index, layer in enumerate(self.layers):
             hidden = layer(hidden, *angles, attend(index), keep if index == last else None)[0]
+            if index in taps:
+                tapped[index] = hidden
         if keep is not None and not self.prunes:
             hidden = hidden.index_select(1, keep)
-        return self.head(self.norm(hidden)[0])[0][0]
+        logits = self.head(self.norm(hidden)[0])[0][0]
+        return torch.cat([logits.ravel(), torch.cat([tapped[n] for n in taps], 2).ravel()]) if taps else logits
 
-    def run(self, batch: Batch, ids: Tensor, positions: Numbers, keep: Numbers | None = None) -> Tensor:
-        """`logits` over resident layers, whose length it leaves as it is."""
+    def _split(self, result: Tensor, size: int, keep: Numbers | None, taps: Taps) -> tuple[Tensor, Tensor | None]:
+        if not taps:
+            return result, None
+        logits, states = result.tensor_split([-size * len(taps) * self.model.config.hidden_size])
+        return logits.view(size if keep is None else len(keep), -1), states.view(size, -1)
+
+    def run(
+        self, batch: Batch, ids: Tensor, positions: Numbers, keep: Numbers | None = None, taps: Taps = ()
+    ) -> tuple[Tensor, Tensor | None]:
+        """`logits` over resident layers, whose length it leaves as it is, and states [T, len(taps) * hidden size]."""
         tokens, kept = len(ids), () if keep is None else (keep,)
         if not (self.capturable and can_replay(tokens)):
             on_device = [upload(numbers, self.like.device) for numbers in (positions, *kept)]
             wanted = on_device[1] if kept else None
-            return self.logits(
-                ids.to(self.like.device), on_device[0], lambda n: batch.attend(n, self.windows[n]), wanted
+            result = self.logits(
+                ids.to(self.like.device), on_device[0], lambda n: batch.attend(n, self.windows[n]), wanted, taps
             )
+            return self._split(result, tokens, keep, taps)
         form = length, size, *_ = batch.form(bucket(tokens))
 
         def body(ids: Tensor, numbers: Tensor) -> Tensor:
             wheres, table, rest = batch.split(numbers, size)
             wanted = rest[size:] if kept else None
             return self.logits(
-                ids, rest[:size], lambda n: batch.paged(wheres, table, length, n, self.windows[n]), wanted
+                ids, rest[:size], lambda n: batch.paged(wheres, table, length, n, self.windows[n]), wanted, taps
             )
 
         numbers = torch.from_numpy(batch.numbers(size, positions, positions[:1].repeat(size - tokens), *kept))
         inputs = [ids, numbers.pin_memory() if self.like.is_cuda else numbers]
-        key = self.identity, form, len(numbers)
-        logits = replays_of(self.state, self.like.device).run(key, body, inputs, [size, len(numbers)])
-        return logits if kept or size == tokens else logits[:tokens]
+        key = self.identity, form, len(numbers), taps
+        result = replays_of(self.state, self.like.device).run(key, body, inputs, [size, len(numbers)])
+        logits, states = self._split(result, size, keep, taps)
+        return logits if kept or size == tokens else logits[:tokens], None if states is None else states[:tokens]
