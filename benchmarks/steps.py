@@ -17,6 +17,7 @@ ONCE_A_LAYER = "paged_attention_kernel"
 NAMES = {
     "qkv_kernel": "q, k, v and RoPE",
     ONCE_A_LAYER: "attention",
+    "attention_merge_kernel": "attention",
     "norm_logits_kernel": "norm and router",
     "top_k_kernel": "norm and router",
     "add_rms_norm_kernel": "norm",
@@ -36,7 +37,7 @@ def copy_rate(device: torch.device) -> float:
 def _name(kernel: str, previous: str) -> str:
     """A Triton kernel that is not listed keeps its own name."""
     if kernel == "linear_kernel" or re.search("gemm|gemv|nvjet", kernel):
-        return {ONCE_A_LAYER: "o_proj", "add_rms_norm_kernel": "lm_head"}.get(previous, "other products")
+        return {"attention": "o_proj", "norm": "lm_head"}.get(NAMES.get(previous, ""), "other products")
     if kernel in EXPERT_PRODUCTS:
         return "experts, down" if previous == kernel else "experts, gate_up"
     return NAMES.get(kernel, kernel if re.fullmatch(r"\w+_kernel", kernel) else "other kernels and gaps")

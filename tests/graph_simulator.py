@@ -4,13 +4,16 @@ As a real one does, a tape fixes every number and address that it saw, runs noth
 read a value on the host. Attention finds the cache by the addresses in `where`.
 """
 
+import functools
 import weakref
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gptoss_compile.compile.units import Bound
+from gptoss_compile.ops import cpu
 from gptoss_compile.runtime import cache
 from gptoss_compile.runtime.replay import Replays
 
@@ -23,37 +26,46 @@ def with_cache(op, args, find):
     return args if at >= len(args) or args[at] is None else (*args[:at], *find(*args[at : at + 3]), *args[at + 2 :])
 
 
-class Tape(TorchDispatchMode):
-    replays = 0
+def fixed(values):
+    return tree_map_only(torch.Tensor, lambda x: x.data, values)
 
+
+def again(op, args, kwargs, recorded):
+    args = with_cache(op, args, lambda _, __, where: pools[int(where[0])].flatten(2, 3).unbind())
+    with torch.inference_mode():
+        for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
+            if isinstance(old, torch.Tensor):
+                old.copy_(new)
+
+
+class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self.made = [], {}
+        self.steps, self.in_op = [], False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value on the host"
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("a graph cannot read a value on the host")
+        self.in_op = True
         result = op(*with_cache(op, args, lambda keys, values, _: (keys.clone(), values.clone())), **kwargs or {})
-        fixed = tree_map_only(torch.Tensor, lambda x: x if id(x) in self.made else x.detach(), (args, kwargs or {}))
-        self.made |= {id(x): x for x in tree_leaves(result) if isinstance(x, torch.Tensor)}
-        self.calls.append((op, fixed, tree_leaves(result)))
+        self.in_op = False
+        if not op.is_view:
+            self.steps.append(functools.partial(again, op, *fixed((args, kwargs or {}, result))))
         return result
 
+    def run_cpp(self, *arguments, run=cpu.run):
+        run(*arguments)
+        if not self.in_op:
+            self.steps.append(functools.partial(run, *fixed(arguments)))
+
     def replay(self):
-        Tape.replays += 1
-        fresh = {}
-
-        def current(x):
-            return fresh.get(id(x), x)
-
-        for op, fixed, recorded in self.calls:
-            args, kwargs = tree_map_only(torch.Tensor, current, fixed)
-            args = with_cache(op, args, lambda _, __, where: pools[int(where[0])].flatten(2, 3).unbind())
-            fresh.update(zip(map(id, recorded), tree_leaves(op(*args, **kwargs)), strict=True))
+        for step in self.steps:
+            step()
 
 
 def install(monkeypatch):
     def capture(_, body):
-        with Tape() as tape:
+        with Tape() as tape, mock.patch.object(cpu, "run", tape.run_cpp):
             body()
         return tape.replay
 

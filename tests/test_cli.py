@@ -67,7 +67,7 @@ def test_chat_keeps_its_cache_and_answers_as_without_it(harmony, loaded, capsys,
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ([], {"device_map": "auto"}),
+        ([], {"device_map": "auto", "invariant": False}),
         (["--device", "cpu", "--invariant"], {"device_map": "cpu", "invariant": True}),
     ],
 )

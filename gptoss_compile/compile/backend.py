@@ -33,7 +33,9 @@ def inductor(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     if any(x.device.type not in INDUCTOR_DEVICES for x in inputs if isinstance(x, torch.Tensor)):
         return module.forward
     autograd: Any = torch._functorch.config
-    settings = {name: value for name, value in autograd.get_config_copy().items() if isinstance(value, int | float | str)}
+    settings = {
+        name: value for name, value in autograd.get_config_copy().items() if isinstance(value, int | float | str)
+    }
     tag = torch.compiler.config.cache_key_tag + _source_digest() + repr(sorted(settings.items()))
     try:
         backward_too = autograd.patch(force_non_lazy_backward_lowering=True)  # Later, it would lack the tag.

@@ -34,9 +34,14 @@ class Bound:
     dtype: torch.dtype
     device: torch.device
     autocasts: bool
+    drops_out: bool
 
     @functools.cached_property
     def identity(self) -> str:
+        """`addresses`, for as long as the unit's `Watch` sees no change."""
+        return self.addresses()
+
+    def addresses(self) -> str:
         """Differs whenever a CUDA graph of this would be stale."""
         tensors = [part for weight in self.weights if isinstance(weight, Tensor) for part in parts_of(weight)]
         numbers = [weight for weight in self.weights if not isinstance(weight, Tensor)]
@@ -54,7 +59,7 @@ class Bound:
 
     def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
         run: Any = self.graph.run
-        if not self.autocasts and torch.is_autocast_enabled(self.device.type):
+        if not self.autocasts and torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(self.device.type):
             with torch.autocast(self.device.type, enabled=False):
                 return self(*arguments)
         if torch.is_grad_enabled():
@@ -62,9 +67,12 @@ class Bound:
         else:
             with without_autograd():
                 results = run(*self.weights, *arguments)
-        for hook in self.recorders:
-            hook(None, (), results[-1:])
+        self.record(results[-1])
         return results
+
+    def record(self, router_logits: Tensor) -> None:
+        for hook in self.recorders:
+            hook(None, (), (router_logits,))
 
 
 class Unit:
@@ -72,7 +80,7 @@ class Unit:
         self.state, self.path = state, path
         self.watch: Watch | None = None
         self.known: dict[Any, Bound | str] = {}
-        self.obstacle, self.trains_packed, self.dtypes = "", False, set[torch.dtype]()
+        self.obstacle, self.packed, self.dtypes = "", list[Packed](), set[torch.dtype]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Unit, (self.state, self.path)
@@ -95,22 +103,23 @@ class Unit:
             return next(iter(unfused), graph.obstacle)
         routers = [inner for inner in module.modules() if isinstance(inner, GptOssTopKRouter) and inner is not module]
         recorders = [hook for router in routers for hook in router._forward_hooks.values()]
+        drops_out = any(inner.training for inner in copy.modules())  # A stand-in trains only where that is random.
         weights = tuple(weights_of(copy).values())
-        return Bound(graph, weights, outcomes, recorders, dtype, device, bool(mode.autocast))
+        return Bound(graph, weights, outcomes, recorders, dtype, device, bool(mode.autocast), drops_out)
 
     def bind(self, kind: Kind, module: nn.Module, inputs: tuple[Input, ...]) -> Bound | str:
         """The graph for the module as it is now, or why it must run as Python."""
         if self.watch is None or self.watch.changed():
             self.known, self.obstacle, self.watch = {}, user_code.inside(module), Watch(module)
-            self.trains_packed = any(isinstance(p, Packed) and p.requires_grad for p in module.parameters())
+            self.packed = [p for p in module.parameters() if isinstance(p, Packed)]
             self.dtypes = {p.dtype for name, p in module.named_parameters() if "lora_" not in name}
         if self.obstacle:
             return self.obstacle
-        device, autocast = inputs[0].device.type, None
-        if device != "meta" and torch.is_autocast_enabled(device):
+        autocast = None
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := inputs[0].device.type):
             autocast = torch.get_autocast_dtype(device)
             autocast = None if {autocast} == self.dtypes | {inputs[0].dtype} else autocast  # It would change nothing.
-        key = kind.name, inputs, autocast, self.trains_packed and torch.is_grad_enabled()
+        key = kind.name, inputs, autocast, torch.is_grad_enabled() and any(p.requires_grad for p in self.packed)
         if (bound := self.known.get(key)) is None:
             bound = self._bind(kind, module, Mode(*key[1:]))
             self.known |= {} if bound == TURNED_OFF else {key: bound}

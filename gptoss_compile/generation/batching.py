@@ -48,7 +48,7 @@ def _forward(engine: Engine, input_ids: Tensor, position_ids: Tensor, cache: Any
 
         return attend
 
-    logits = engine.logits(input_ids[0], positions, attend_in, batch["logits_to_keep"].long())
+    (logits,) = engine.logits(input_ids[0], positions, attend_in, batch["logits_to_keep"].long())
     return MoeCausalLMOutputWithPast(logits=logits[None])
 
 

@@ -4,7 +4,6 @@ The head is z-lab's `DFlashDraftModel`, from the `dflash` package or from a chec
 it is, over a cache of fixed size, so that a CUDA graph can replay it.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -128,7 +127,6 @@ class DFlash(Drafter):
         if not replays:
             return self._forward(states, upload(numbers, device), end)
         key = self.identity, rows, self.pool.shape, *((x.data_ptr(), x.dtype) for x in (self.pool, *self.weights))
-        body = functools.partial(self._forward, size=self.pool.shape[4])
-        return replays_of(self.engine.state, device).run(
-            key, body, [states, upload(numbers, device)], [rows, len(numbers)]
-        )
+        inputs, size = [states, upload(numbers, device)], self.pool.shape[4]
+        graphs = replays_of(self.engine.state, device)
+        return graphs.run(key, lambda *static: [self._forward(*static, size)], inputs, [rows, len(numbers)])[0]

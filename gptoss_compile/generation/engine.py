@@ -110,10 +110,10 @@ class Engine:
 
     def logits(
         self, ids: Tensor, positions: Tensor, attend: Callable[[int], Attend], keep: Tensor | None, taps: Taps = ()
-    ) -> Tensor:
+    ) -> list[Tensor]:
         """For tokens [T], the logits [T or len(keep), vocabulary]. `attend` is given a layer's number.
 
-        With `taps` they are flat, and those layers' outputs follow them, since a CUDA graph has one result.
+        With `taps`, those layers' outputs [T, len(taps) * hidden size] follow them.
         """
         backbone, last, tapped = self.model.model, len(self.layers) - 1, {}
         hidden = backbone.embed_tokens.forward(ids[None])
@@ -125,13 +125,7 @@ class Engine:
         if keep is not None and not self.prunes:
             hidden = hidden.index_select(1, keep)
         logits = self.head(self.norm(hidden)[0])[0][0]
-        return torch.cat([logits.ravel(), torch.cat([tapped[n] for n in taps], 2).ravel()]) if taps else logits
-
-    def _split(self, result: Tensor, size: int, keep: Numbers | None, taps: Taps) -> tuple[Tensor, Tensor | None]:
-        if not taps:
-            return result, None
-        logits, states = result.tensor_split([-size * len(taps) * self.model.config.hidden_size])
-        return logits.view(size if keep is None else len(keep), -1), states.view(size, -1)
+        return [logits, torch.cat([tapped[n][0] for n in taps], 1)] if taps else [logits]
 
     def run(
         self, batch: Batch, ids: Tensor, positions: Numbers, keep: Numbers | None = None, taps: Taps = ()
@@ -141,22 +135,21 @@ class Engine:
         if not (self.capturable and can_replay(tokens)):
             on_device = [upload(numbers, self.like.device) for numbers in (positions, *kept)]
             wanted = on_device[1] if kept else None
-            result = self.logits(
+            results = self.logits(
                 ids.to(self.like.device), on_device[0], lambda n: batch.attend(n, self.windows[n]), wanted, taps
             )
-            return self._split(result, tokens, keep, taps)
+            return results[0], results[1] if taps else None
         form = length, size, *_ = batch.form(bucket(tokens))
 
-        def body(ids: Tensor, numbers: Tensor) -> Tensor:
+        def body(ids: Tensor, numbers: Tensor) -> list[Tensor]:
             wheres, table, rest = batch.split(numbers, size)
             wanted = rest[size:] if kept else None
-            return self.logits(
-                ids, rest[:size], lambda n: batch.paged(wheres, table, length, n, self.windows[n]), wanted, taps
-            )
+            attends = [batch.paged(wheres, table, length, *layer) for layer in enumerate(self.windows)]
+            return self.logits(ids, rest[:size], attends.__getitem__, wanted, taps)
 
         numbers = torch.from_numpy(batch.numbers(size, positions, positions[:1].repeat(size - tokens), *kept))
         inputs = [ids, numbers.pin_memory() if self.like.is_cuda else numbers]
         key = self.identity, form, len(numbers), taps
-        result = replays_of(self.state, self.like.device).run(key, body, inputs, [size, len(numbers)])
-        logits, states = self._split(result, size, keep, taps)
-        return logits if kept or size == tokens else logits[:tokens], None if states is None else states[:tokens]
+        results = replays_of(self.state, self.like.device).run(key, body, inputs, [size, len(numbers)])
+        logits = results[0]
+        return logits if kept or size == tokens else logits[:tokens], results[1][:tokens] if taps else None

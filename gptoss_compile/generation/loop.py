@@ -3,8 +3,6 @@
 If that token ends the answer, the step has only written a slot that the cache does not count, and drawn no noise.
 """
 
-import torch
-
 from .answer import Answer
 from .decoder import Decoder
 from .sampler import Sampler
@@ -21,7 +19,7 @@ def run(decoder: Decoder, sampler: Sampler, answer: Answer, speculation: Specula
         return fast and (not calls_back or decoder.is_current())
 
     while True:
-        logits = logits.to(answer.sequences.device, torch.float32)
+        logits = logits.to(answer.sequences.device, sampler.dtype)
         tokens, marked, scores = sampler(answer.sequences, logits)
         tokens = answer.append(tokens, marked, scores=scores, logits=logits)
         runs_ahead = fast and decoder.engine.capturable and answer.room > 0

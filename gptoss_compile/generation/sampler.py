@@ -37,6 +37,9 @@ class Sampler:
         self.split, self.candidates = (
             _shortlist(self.processors) if self.samples and not keeps_scores else (len(processors), 0)
         )
+        # No rounding can change which logit is the largest.
+        plain = not (self.samples or config.return_dict_in_generate) and {*map(type, processors)} <= {*MINIMUM_LENGTHS}
+        self.dtype = None if plain else torch.float32
         self.banned: dict[int, Tensor] = {}
 
     def _process(self, processor: Any, sequences: Tensor, scores: Tensor) -> Tensor:
@@ -48,7 +51,7 @@ class Sampler:
         if id(processor) not in self.banned:
             ends = processor.eos_token_id.flatten().to(scores.device)
             self.banned[id(processor)] = ends[(ends >= 0) & (ends < scores.shape[1])]
-        return scores.index_fill(1, self.banned[id(processor)], -torch.inf)
+        return (scores.clone() if self.dtype else scores).index_fill_(1, self.banned[id(processor)], -torch.inf)
 
     def along(self, sequence: Tensor, draft: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The marked tokens and the scores, for the logits after one row and after each token of its draft."""
@@ -67,7 +70,7 @@ class Sampler:
             return torch.empty_like(scores, memory_format=torch.contiguous_format).exponential_()
 
     def __call__(self, sequences: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For fp32 logits [B, vocabulary]: the tokens [B, 1], the same with `UNUSABLE` marks, and the scores."""
+        """For logits [B, vocabulary]: the tokens [B, 1], the same with `UNUSABLE` marks, and the scores."""
         for processor in self.processors[: self.split]:
             scores = self._process(processor, sequences, scores)
         if not self.samples:

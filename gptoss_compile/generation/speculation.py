@@ -21,7 +21,7 @@ class Speculation:
         self.drafter, self.decoder, self.sampler, self.answer = drafter, decoder, sampler, answer
         self.text = decoder.request.given[0].cpu().long().numpy()
         self.most = self.length = min(drafter.most, SPARE - 1)
-        self.pause, self.next_pause, self.checks, self.gained = 0, 1, 0, 0
+        self.pause, self.next_pause, self.checks, self.gained = 0, 0, 0, 0
 
     def __str__(self) -> str:
         return f"{self.gained / self.checks:.1f} tokens for each check" if self.checks else "no draft to check"
@@ -35,8 +35,8 @@ class Speculation:
     def _adapt(self, drafted: int, accepted: int) -> None:
         """Each drafted token reads more experts, so the next draft is about as long as this one was right."""
         self.length = min(2 * self.length if accepted == drafted else accepted + 1, self.most)
-        self.next_pause = 1 if accepted else min(2 * self.next_pause, LONGEST_PAUSE)
         self.pause = 0 if accepted else self.next_pause
+        self.next_pause = 0 if accepted else min(2 * self.next_pause or 2, LONGEST_PAUSE)
 
     def check(self) -> bool:
         """Whether there was a draft."""

@@ -19,7 +19,8 @@ class Behaviour(NamedTuple):
 
 
 def windows(config: Any) -> list[int | None]:
-    return [config.sliding_window if kind == SLIDING else None for kind in config.layer_types]
+    window = config.sliding_window
+    return [window if kind == SLIDING else None for kind in config.layer_types]
 
 
 class _Recording(torch.nn.Module):

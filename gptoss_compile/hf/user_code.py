@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import operator
 import os
 import sys
 import sysconfig
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
@@ -26,6 +27,7 @@ IDLE = (RECORDER, "make_inputs_require_grads", "make_inputs_require_grad")  # No
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(every_module, f"_global{name}") for name in HOOKS]
 TRL_WRAPPER = "add_fused_lm_head.<locals>._fused_forward"  # It passes on every call but trl's own.
+_hooks_of = operator.attrgetter(*HOOKS)
 UNREAD = {"forward", "_apply", "extra_repr"}  # Of the methods that an instance may replace.
 
 
@@ -52,7 +54,7 @@ def is_active(hooks: dict[int, Any]) -> bool:
 def has_stock_forward(module: nn.Module) -> bool:
     """Whether nothing but our own override stands before a library's `forward`."""
     own: Any = vars(module).get("forward")
-    while getattr(getattr(own, "__code__", None), "co_qualname", "") == TRL_WRAPPER:
+    while type(own) is MethodType and getattr(getattr(own, "__code__", None), "co_qualname", "") == TRL_WRAPPER:
         own = inspect.getclosurevars(own).nonlocals["original_forward"]
     if own is not None and not is_inherited(module, own.args[1] if is_ours(own) else own):
         return False
@@ -61,7 +63,7 @@ def has_stock_forward(module: nn.Module) -> bool:
 
 def around(module: nn.Module) -> str:
     """What else runs when the module is called, as the end of a sentence about it, or ""."""
-    if any(is_active(getattr(module, name)) for name in HOOKS):
+    if any(hooks := _hooks_of(module)) and any(map(is_active, hooks)):
         return "has a hook"
     return "" if has_stock_forward(module) else "has a wrapped forward"
 

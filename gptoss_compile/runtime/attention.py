@@ -102,7 +102,11 @@ def forward(module: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -
             view = view_of(module, config=config, attend=attend_for(module, unit, named, cache_of(named)))
             return type(module).forward(view, inputs[0], inputs[1:], None)
     unit.runs_as_python(reason or OTHER_ARGUMENTS, exact=False)
-    if type(mask := kwargs.get("attention_mask")) is Mask and mask.built is None and user_code.has_stock_forward(module):
+    if (
+        type(mask := kwargs.get("attention_mask")) is Mask
+        and mask.built is None
+        and user_code.has_stock_forward(module)
+    ):
         kwargs["attention_mask"] = mask.anew()  # Stock only reads it, so the other layers need not.
     return stock(*args, **kwargs)
 

@@ -39,6 +39,7 @@ class Call:
             windows(config)[: len(self.layers)],
             0 if cache is None else int(cache.get_seq_length()),
         )
+        self.kinds, self.sliding_window = list(config.layer_types), config.sliding_window
         self.sizes = {kind: self._sizes(cache, kind) for kind in LAYER_KINDS}
         self.holes: Tensor | None = None
         origin, stop, width = 0, NEVER, self.past + length
@@ -97,40 +98,42 @@ class Call:
         layer = self.cache.layers[index]
         return getattr(layer, "where", None) is self.batch.wheres[index] and layer.length == self.past
 
+    def window(self, kind: str) -> int | None:
+        return None if kind == FULL else self.sliding_window
+
+    def alone(self, hidden: Tensor) -> Batch:
+        """The tokens with no cache."""
+        if hidden.device not in self.known:
+            length, invariant = 0 if self.packed else self.shape[1], self.state.options.invariant
+            self.known[hidden.device] = Batch(self.table, length, (), hidden.detach().new_empty(0), invariant)
+        return self.known[hidden.device]
+
     def masking(self, kind: str, device: torch.device) -> masking.Mask:
         if (kind, device) not in self.known:
-            (count, first), (rows, length), table = self.sizes[kind], self.shape, self.table
-            window, key_mask = None if kind == FULL else self.config.sliding_window, None
+            (count, first), (rows, length), window = self.sizes[kind], self.shape, self.window(kind)
+            causal, start, end, key_mask = first + count == self.past + length, None, None, None
             if self.holes is not None:
                 key_mask = torch.nn.functional.pad(self.holes.to(device), (-first, first + count - self.holes.shape[1]))
-            causal, ranges = first + count == self.past + length, (None, None)
             if not (causal and self.plain):
-                ranges = upload(
-                    (columns_of(table, window)[1:] + table[:, FIRST] % length - first).reshape(2, rows, length), device
-                ).unbind()  # type: ignore[assignment]
-            self.known[kind, device] = masking.Mask(causal, window if causal else None, *ranges, key_mask)
+                bounds = columns_of(self.table, window)[1:] + self.table[:, FIRST] % length - first
+                start, end = upload(bounds.reshape(2, rows, length), device)
+            self.known[kind, device] = masking.Mask(causal, window if causal else None, start, end, key_mask)
         return self.known[kind, device]
 
     def attend(self, kind: str, cache: Any, index: int, hidden: Tensor, extra: dict[str, Any]) -> Attend:
-        batch, window = self.open(cache, hidden), None if kind == FULL else self.config.sliding_window
+        batch, window, invariant = self.open(cache, hidden), self.window(kind), self.state.options.invariant
         if batch and cache is not None and self.is_resident(index) and self.windows[index] == window:
             like = batch.like
             if (hidden.dtype, hidden.device) == (like.dtype, like.device) and not torch.is_grad_enabled():
                 attend = batch.attend(index, window)
                 batch.layers[index].advance(self.shape[1])
                 return attend
-        if self.state.options.invariant and (has_kernels(hidden) or self.holes is not None):
-            if self.past or self.holes is not None:
-                cause = (
-                    "the mask has holes"
-                    if self.holes is not None
-                    else "the cache is no plain DynamicCache, or takes gradients"
-                )
-                raise NotFusedError(f"invariant=True cannot be kept: {cause}")
-            alone = Batch(self.table, 0 if self.packed else self.shape[1], (), hidden.new_empty(0), True)
-            return functools.partial(
-                _beside_cache, self.known.setdefault(hidden.device, alone).attend(0, window), cache, index, extra
-            )
+        if invariant and self.holes is not None:
+            raise NotFusedError("invariant=True cannot be kept: the mask has holes")
+        if invariant and has_kernels(hidden):
+            if self.past:
+                raise NotFusedError("invariant=True cannot be kept: the cache is no DynamicCache, or takes gradients")
+            return functools.partial(_beside_cache, self.alone(hidden).attend(0, window), cache, index, extra)
         return functools.partial(through_cache, self.masking(kind, hidden.device), cache, index, extra)
 
 

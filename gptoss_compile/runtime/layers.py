@@ -23,6 +23,7 @@ from ..hf.overrides import is_overridden
 from ..ops.moe import sum_unread
 from ..passes.graph import plain_path
 from ..state import State
+from . import training
 from .attention import attend_for, attention_inputs, cache_of, why_stock_attention
 from .batch import Batch
 from .call import Call
@@ -33,6 +34,7 @@ from .replay import bucket, can_replay, replays_of
 
 ARGUMENTS = tuple(inspect.signature(GptOssDecoderLayer.forward).parameters)[1:-1]
 CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)  # After transformers 5.17.
+FIRST_RUN = 6  # Layers. The device starts on them while the host looks the others over.
 RECORDED = ("output_hidden_states", "output_router_logits")
 
 
@@ -56,7 +58,7 @@ def bind_run(layers: Sequence[Any], first: int, inputs: tuple[Input, ...]) -> li
     bounds: list[Bound] = []
     for index in range(first, len(layers)):
         layer = layers[index]
-        if not is_bare(layer) or layer.self_attn.layer_idx != index:
+        if not is_bare(layer) or layer._modules["self_attn"].layer_idx != index:
             break
         unit = vars(layer)[UNIT]
         if not isinstance(bound := unit.bind(kinds.LAYER, layer, inputs), Bound):
@@ -70,18 +72,18 @@ def _replayed(call: Call, batch: Batch, first: int, bounds: list[Bound], inputs:
     tokens, indices = len(batch.table), range(first, first + len(bounds))
     form = length, size, *_ = batch.form(bucket(tokens))
 
-    def body(hidden: Tensor, cos: Tensor, sin: Tensor, numbers: Tensor) -> Tensor:
+    def body(hidden: Tensor, cos: Tensor, sin: Tensor, numbers: Tensor) -> list[Tensor]:
         (wheres, table, _), hidden = batch.split(numbers, size), hidden[None]
         for index, bound in zip(indices, bounds, strict=True):
             hidden = bound(
                 hidden, cos[None], sin[None], batch.paged(wheres, table, length, index, call.windows[index])
             )[0]
-        return hidden[0]
+        return [hidden[0]]
 
-    flat = [(x if len(x) == call.shape[0] else x.expand(call.shape[0], -1, -1)).flatten(0, 1) for x in inputs]
+    flat = [x[0] if call.shape[0] == 1 else x.expand(call.shape[0], -1, -1).flatten(0, 1) for x in inputs]
     key = first, form, tuple(call.windows), *(bound.identity for bound in bounds)
     numbers = batch.uploaded(size)
-    result = replays_of(call.state, numbers.device).run(key, body, [*flat, numbers], [size] * 3 + [len(numbers)])
+    (result,) = replays_of(call.state, numbers.device).run(key, body, [*flat, numbers], [size] * 3 + [len(numbers)])
     for index in indices if batch.layers else ():
         batch.layers[index].advance(call.shape[1])
     return (result if size == tokens else result[:tokens]).view(inputs[0].shape)
@@ -90,17 +92,17 @@ def _replayed(call: Call, batch: Batch, first: int, bounds: list[Bound], inputs:
 def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequence[Tensor]) -> Tensor | None:
     mask = named["attention_mask"]
     call, cache, index = mask.call, cache_of(named), layer.self_attn.layer_idx
-    if not (bound.capturable and can_replay(len(call.table)) and (batch := call.open(cache, inputs[0]))):
+    if not (bound.capturable and (batch := call.open(cache, inputs[0]))):
         return None
-    in_place = index < len(call.layers) and call.layers[index] is layer and call.config.layer_types[index] == mask.kind
-    wanted = [named.get(name, getattr(call.config, name, False)) for name in RECORDED]
+    in_place = index < len(call.layers) and call.layers[index] is layer and call.kinds[index] == mask.kind
+    wanted = [named[name] if name in named else getattr(call.config, name, False) for name in RECORDED]
     if not in_place or wanted[1] or bool(batch.layers) != (cache is not None) or batch.like.dtype != bound.dtype:
         return None
     bounds = [bound]
     if is_bare(layer) and not wanted[0]:
-        bounds += bind_run(call.layers, index + 1, tuple(map(Input.of, inputs)))
+        bounds += bind_run(call.layers[: None if index else FIRST_RUN], index + 1, tuple(map(Input.of, inputs)))
     usable = [
-        each.capturable and call.config.layer_types[n] not in call.built and (cache is None or call.is_resident(n))
+        each.capturable and call.kinds[n] not in call.built and (cache is None or call.is_resident(n))
         for n, each in enumerate(bounds, index)
     ]
     if not (bounds := bounds[: [*usable, False].index(False)]):
@@ -141,10 +143,16 @@ def forward(layer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
         cover_parts(layer, unit.state, unit.path)
         return stock(*args, **kwargs)
     unit.state.log.ran[unit.path] = bound.outcomes
-    if CHECKPOINTS_IN_FORWARD and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+    checkpoints, cache = layer.gradient_checkpointing and layer.training, cache_of(named)
+    own_checkpoint = checkpoints and CHECKPOINTS_IN_FORWARD and torch.is_grad_enabled()
+    if type(mask) is Mask and mask.built is None and can_replay(len(mask.call.table)):
+        call, window = mask.call, mask.call.window(mask.kind)
+        if not torch.is_grad_enabled():
+            if not checkpoints and (result := _try_replay(layer, bound, named, inputs)) is not None:
+                return result
+        elif (cache is None or own_checkpoint) and call.holes is None and training.can_recompute(bound, *inputs[1:]):
+            return training.recomputed(call, bound, window, inputs)
+    if own_checkpoint:
         run = functools.partial(_run, layer, unit, bound, named, None)
         return layer._gradient_checkpointing_func(lambda hidden: run(hidden, *inputs[1:]), inputs[0])
-    ours = type(mask) is Mask and mask.built is None and not (layer.gradient_checkpointing and layer.training)
-    if ours and (result := _try_replay(layer, bound, named, inputs)) is not None:
-        return result
-    return _run(layer, unit, bound, named, cache_of(named), *inputs)
+    return _run(layer, unit, bound, named, cache, *inputs)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import Cache, GptOssModel
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
+from ..compile.units import Unit
 from ..diagnostics.log import NotFusedError
 from ..hf import adapters, user_code
 from ..hf.backbone import LAYER_KINDS, behaviour
@@ -29,14 +30,18 @@ FROZEN = 'packed experts are frozen, so training leaves them as they are. To tra
 STOCK_MASKS = "stock builds the masks, in memory that grows with the square of the length, because"
 
 
+def _cover_end(module: Any, state: State, path: str, kind: type) -> None:
+    if type(adapters.base_of(module)) is kind:
+        cover(module, state, path, parts.forward)
+    elif module is not None and state.options.invariant:
+        raise NotFusedError(f"invariant=True cannot be kept: {path} is a {type(module).__name__}")
+
+
 def cover_model(backbone: Any, state: State, head: Any = None) -> None:
     """Before each call, since modules may have been replaced."""
     cover_layers(backbone, state)
-    for path, module, kind in (("norm", backbone.norm, gpt_oss.GptOssRMSNorm), ("lm_head", head, torch.nn.Linear)):
-        if type(adapters.base_of(module)) is kind:
-            cover(module, state, path, parts.forward)
-        elif module is not None and state.options.invariant:
-            raise NotFusedError(f"invariant=True cannot be kept: {path} is a {type(module).__name__}")
+    _cover_end(backbone.norm, state, "norm", gpt_oss.GptOssRMSNorm)
+    _cover_end(head, state, "lm_head", torch.nn.Linear)
 
 
 def stock_behaviour(backbone: Any) -> Any:
@@ -114,7 +119,7 @@ def forward(backbone: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any)
 def causal_lm_forward(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if stands_aside() or (state := state_of(model.model)) is None:
         return stock(*args, **kwargs)
-    cover_model(model.model, state, model.lm_head)
+    _cover_end(model.lm_head, state, "lm_head", torch.nn.Linear)
     with state.log.call():
         labels = kwargs.get("labels", args[5] if len(args) > 5 else None)
         if state.options.loss_only and model.training and labels is not None:
@@ -128,5 +133,5 @@ def forget(backbone: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) 
         state.kept.clear()
     for module in backbone.modules():
         if unit := vars(module).get(UNIT):
-            unit.watch, unit.known = None, {}
+            vars(module)[UNIT] = Unit(unit.state, unit.path)
     return stock(*args, **kwargs)

@@ -1,6 +1,8 @@
 """Running a function of a few tensors as a CUDA graph, with a bounded number of graphs that share their memory."""
 
 import collections
+import functools
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..diagnostics.log import Log, first_line
 from ..state import State
 
 MOST_TOKENS = 2048  # From here on the device takes longer than the launches do.
 MOST_GRAPHS = 256
 capturing = threading.RLock()  # A capture takes over the device's random generator, so our sampling waits for it.
-_side_streams: dict[torch.device, torch.cuda.Stream] = {}  # cuBLAS keeps a workspace for each stream that it sees.
+_side_stream = functools.cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream that it sees.
+Body = Callable[..., list[Tensor]]
 
 
 def bucket(tokens: int) -> int:
@@ -26,20 +30,23 @@ def bucket(tokens: int) -> int:
 
 def can_replay(tokens: int) -> bool:
     """Not where a graph would hide the ops from someone who is watching them."""
-    return tokens <= MOST_TOKENS and not torch.is_grad_enabled() and not torch._C._len_torch_dispatch_stack()
+    return tokens <= MOST_TOKENS and not torch._C._len_torch_dispatch_stack()
 
 
 @dataclass
 class _Entry:
-    buffers: list[Tensor]  # The inputs, and then the result.
+    inputs: list[Tensor]
+    results: list[Tensor]
     replay: Callable[[], None] | None = None
+    failed: bool = False
 
 
 class Replays:
     """For one stream. Inputs and results are copied at once, so graphs can share buffers and scratch memory."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.pool, self.lock = device, None, threading.RLock()
+    def __init__(self, device: torch.device, log: Log) -> None:
+        self.device, self.log, self.lock = device, log, threading.RLock()
+        self.pool: Any = None  # The first graph, whose memory the others share.
         self.entries: collections.OrderedDict[Any, _Entry] = collections.OrderedDict()
         self.buffers: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
@@ -49,48 +56,67 @@ class Replays:
                 buffer = self.buffers[place, shape, dtype] = torch.zeros(shape, dtype=dtype, device=self.device)
         return buffer
 
+    def _record(self, body: Callable[[], Any]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self.pool and self.pool.pool(), capture_error_mode="thread_local")
+        try:
+            body()
+        finally:
+            graph.capture_end()
+        return graph
+
     def capture(self, body: Callable[[], Any]) -> Callable[[], None]:
-        side = _side_streams.get(self.device) or _side_streams.setdefault(self.device, torch.cuda.Stream(self.device))
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        """Freeing another graph would end a capture, so the garbage collector waits."""
+        main, side, collects = torch.cuda.current_stream(self.device), _side_stream(self.device), gc.isenabled()
         side.wait_stream(main)
         with capturing, torch.cuda.device(self.device), torch.cuda.stream(side):
-            graph.capture_begin(self.pool and self.pool.pool(), capture_error_mode="thread_local")
+            gc.disable()
             try:
-                body()
+                graph = self._record(body)
+            except RuntimeError:
+                self.pool = None
+                self._record(lambda: torch.zeros(1, device=self.device))  # Only a whole capture frees the generator.
+                raise
             finally:
-                graph.capture_end()
+                if collects:
+                    gc.enable()
         main.wait_stream(side)
-        self.pool = self.pool or graph  # type: ignore[assignment]
+        self.pool = self.pool or graph
         return graph.replay
 
-    def run(self, key: Any, body: Callable[..., Tensor], inputs: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    def _replay_of(self, body: Body, entry: _Entry) -> Callable[[], None] | None:
+        if entry.results and not (entry.replay or entry.failed):
+            try:
+                entry.replay = self.capture(lambda: torch._foreach_copy_(entry.results, body(*entry.inputs)))
+            except RuntimeError as error:
+                entry.failed = True
+                self.log.warn_once(f"a call runs without a CUDA graph, since its capture failed: {first_line(error)}")
+        return entry.replay
+
+    def run(self, key: Any, body: Body, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         """`body` of the inputs, each lengthened to its size with leftovers. `key` stands for all else that it reads.
 
         A key is captured when it comes for the second time, so that what never repeats costs nothing.
         """
         with self.lock:
-            entry = self.entries.pop(key, None)
-            if entry is None:
+            if (entry := self.entries.pop(key, None)) is None:
                 shapes = [(size, *x.shape[1:]) for size, x in zip(sizes, inputs, strict=True)]
-                entry = _Entry([self._buffer(place, shapes[place], x.dtype) for place, x in enumerate(inputs)])
-            static = entry.buffers[: len(inputs)]
-            targets = [
-                buffer if len(buffer) == len(x) else buffer[: len(x)] for buffer, x in zip(static, inputs, strict=True)
-            ]
+                entry = _Entry([self._buffer(place, shapes[place], x.dtype) for place, x in enumerate(inputs)], [])
+            pairs = zip(entry.inputs, inputs, sizes, strict=True)
+            targets = [buffer if size == x.shape[0] else buffer[: x.shape[0]] for buffer, x, size in pairs]
             torch._foreach_copy_(targets, list(inputs), non_blocking=True)
-            if len(entry.buffers) == len(inputs):
-                result = body(*static)
-                entry.buffers[len(inputs) :] = [self._buffer(-1, tuple(result.shape), result.dtype)]
+            if replay := self._replay_of(body, entry):
+                replay()
+                results = [buffer.clone() for buffer in entry.results]
             else:
-                entry.replay = entry.replay or self.capture(lambda: entry.buffers[-1].copy_(body(*static)))
-                entry.replay()
-                result = entry.buffers[-1].clone()
+                results = body(*entry.inputs)
+                entry.results = [self._buffer(~place, tuple(x.shape), x.dtype) for place, x in enumerate(results)]
             self.entries[key] = entry
             if len(self.entries) > MOST_GRAPHS:
                 self.entries.popitem(last=False)
-            return result
+            return results
 
 
 def replays_of(state: State, device: torch.device) -> Replays:
     key = device, torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None
-    return state.kept.get(key) or state.kept.setdefault(key, Replays(device))
+    return state.kept.get(key) or state.kept.setdefault(key, Replays(device, state.log))

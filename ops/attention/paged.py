@@ -59,7 +59,7 @@ def store(k: Tensor, v: Tensor, table: Tensor, keys: Tensor, values: Tensor, whe
 
 
 class _WithoutPast(torch.autograd.Function):
-    """Training takes this op only where it must give the bits of decoding."""
+    """Training takes this op in a CUDA graph, and where it must give the bits of decoding."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, *rest: Any) -> Tensor:
@@ -81,7 +81,13 @@ class _WithoutPast(torch.autograd.Function):
         return *gradients(d_out, *ctx.saved_tensors, None, None, ctx.scale, False, None), *[None] * ctx.others
 
 
-@private_op(lambda q, *_: empty_result(q), _WithoutPast.apply, mutates=("keys", "values"))
+def _steps(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+    if len(rest) > 7 and rest[7] is not None:
+        raise ValueError("paged_attention: there is no gradient through a cache")
+    return _WithoutPast.apply(q, k, *rest) if uses_kernels(q, k) else reference(q, k, *rest[:5], None)  # type: ignore[call-arg]
+
+
+@private_op(lambda q, *_: empty_result(q), _steps, mutates=("keys", "values"))
 def paged_attention(
     q: Tensor,
     k: Tensor,

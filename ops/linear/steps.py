@@ -13,20 +13,22 @@ from . import reference
 from .reference import Dense
 
 
-def _own_product(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
+def _own_product(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, invariant: bool) -> Tensor:
     if not has_kernels(x):
         return cpu.linear(x, weight, bias, scales)
     from . import kernels
 
     bias, scales = (None if vector is None else vector.contiguous() for vector in (bias, scales))
-    return kernels.linear(x, Dense(weight, bias, scales), invariant=True)
+    return kernels.linear(x, Dense(weight, bias, scales), invariant)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, invariant: bool
+    ) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight, scales)
-        return _own_product(x, weight, bias, scales)
+        return _own_product(x, weight, bias, scales, invariant)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -35,6 +37,7 @@ class _Product(torch.autograd.Function):
             d_out @ Dense(weight, None, scales).widened(d_out.dtype) if wanted[0] else None,
             rows.T @ x.reshape(len(rows), -1) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
+            None,
             None,
         )
 
@@ -51,7 +54,7 @@ def product(x: Tensor, layer: Dense, invariant: bool) -> Tensor:
     layer = layer._replace(weight=layer.weight.contiguous())
     if not _takes_own_product(x, layer, invariant):
         return torch.nn.functional.linear(x, layer.widened(x.dtype), layer.bias)
-    return (_Product.apply if needs_gradient(x, *layer[:2]) else _own_product)(x, *layer[:3])
+    return (_Product.apply if needs_gradient(x, *layer[:2]) else _own_product)(x, *layer[:3], invariant)
 
 
 def linear(x: Tensor, layer: Dense, dropout: float, invariant: bool) -> Tensor:

@@ -74,7 +74,7 @@ def reference_draft(head, stock, text):
 def test_drafts_are_the_packages_round_after_round(model, stock, drafts, route, monkeypatch):
     """A random head is never right, so the loop is given drafts that are right for a chosen number of tokens."""
     head, ids, settings = random_head(), tokens(1, 37), GREEDY | {"max_new_tokens": 48}
-    plain, right, draft = stock.generate(ids, **settings), iter([7, 3, 0, 0, 0, 1, 2, 1] + [7] * 9), ours.DFlash.draft
+    plain, right, draft = stock.generate(ids, **settings), iter([7, 3, 0, 0, 0, 0, 1, 2, 1] + [7] * 9), ours.DFlash.draft
 
     def steered(self, text, count):
         draft(self, text, count)
@@ -85,7 +85,7 @@ def test_drafts_are_the_packages_round_after_round(model, stock, drafts, route, 
     monkeypatch.setattr(ours, "ROOM", 32)
     assert torch.equal(model.generate(ids, **settings, **using(head)), plain)
     gaps = torch.tensor([len(text) for text, _ in drafts]).diff().tolist()
-    assert gaps[:2] == [8, 4] and gaps[4] > BLOCK and gaps[5:8] == [2, 3, 2]  # Plain steps follow a useless draft.
+    assert gaps[:2] == [8, 4] and gaps[5] > BLOCK and gaps[6:9] == [2, 3, 2]  # Plain steps follow useless drafts.
     assert [draft for _, draft in drafts] == [reference_draft(head, stock, text) for text, _ in drafts]
     assert len({tuple(draft) for _, draft in drafts}) == len(drafts)
 

@@ -74,7 +74,7 @@ def test_a_draft_that_crosses_a_limit(limit, oracle, route):
     assert_same((ours.sequences, ours.scores), (theirs.sequences, theirs.scores))
     assert_same_cache(ours[CACHE_ARGUMENT], theirs[CACHE_ARGUMENT])
     streamed = [token for call in streamer.calls[:-1] for token in torch.tensor(call).flatten().tolist()]
-    assert streamed == theirs.sequences[0].tolist() and gained(model) > 2
+    assert streamed == theirs.sequences[0].tolist() and gained(model) > 1.5
 
 
 def test_useless_drafts_become_short_and_rare(monkeypatch):

@@ -24,7 +24,9 @@ def step(*disable, **adapters):
 
 @pytest.mark.oldest
 def test_lora_on_attention_and_experts():
-    assert_expected_inline(step(target_modules=["q_proj", "o_proj"], target_parameters=EXPERT_WEIGHTS), """\
+    assert_expected_inline(
+        step(target_modules=["q_proj", "o_proj"], target_parameters=EXPERT_WEIGHTS),
+        """\
 v0 = gptoss._qkv_rope(in0, input_layernorm.weight, 1e-05, in1, in2, [q_proj.weight, k_proj.weight, v_proj.weight], [q_proj.bias, k_proj.bias, v_proj.bias], [None, None, None], [q_proj.lora_A.0.weight, None, None], [q_proj.lora_B.0.weight, None, None], [q_proj.lora_scaling.0, 0, 0], 0, False)
 v1 = gptoss.sink_attention(v0[0], v0[1], v0[2], sinks, 0.25, causal=False, bias=in3)
 v2 = gptoss._linear(v1, o_proj.weight, o_proj.bias, None, o_proj.lora_A.0.weight, o_proj.lora_B.0.weight, o_proj.lora_scaling.0, 0, False)
@@ -33,7 +35,8 @@ v4 = columns(in0, in4)
 v5 = gptoss._norm_route(v3, v4, post_attention_layernorm.weight, 1e-05, router.weight, router.bias, 2, False)
 v6 = permute(lora_B.0.weight, 2, 0, 1)
 v7 = permute(lora_B.0.weight, 2, 0, 1)
-v8 = gptoss._experts(v5[0], v5[4], v5[3], gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7, v5[1], [lora_A.0.weight, v7, lora_A.0.weight, v6], [lora_scaling.0, lora_scaling.0], False)""")
+v8 = gptoss._experts(v5[0], v5[4], v5[3], gate_up_proj.blocks, gate_up_proj.scales, gate_up_proj_bias, down_proj.blocks, down_proj.scales, down_proj_bias, 1.702, 7, v5[1], [lora_A.0.weight, v7, lora_A.0.weight, v6], [lora_scaling.0, lora_scaling.0], False)""",
+    )
 
 
 @pytest.mark.oldest

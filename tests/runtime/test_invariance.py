@@ -35,7 +35,7 @@ def in_batching(model, prompt, draw, monkeypatch):
 
     def spy(engine, ids, positions, attend, keep):
         result = logits(engine, ids, positions, attend, keep)
-        seen.extend(zip(positions[keep].tolist(), result.clone(), strict=True))
+        seen.extend(zip(positions[keep].tolist(), result[0].clone(), strict=True))
         return result
 
     page = "page_size" if "page_size" in ContinuousBatchingConfig.__dataclass_fields__ else "block_size"

@@ -145,7 +145,9 @@ def test_the_first_step_shows_no_kl_and_no_margin():
     adapters, settings = peft.LoraConfig(**ATTENTION), BRIEF | {"max_steps": 1, "per_device_train_batch_size": 4}
     config = trl.GRPOConfig(num_generations=2, max_completion_length=12, beta=0.1, **settings)
     data = datasets.Dataset.from_dict({"prompt": TEXTS, "chosen": TEXTS[::-1], "rejected": TEXTS[1:] + TEXTS[:1]})
-    grpo = trl.GRPOTrainer(model(), lambda completions, **_: [*map(len, completions)], config, data, peft_config=adapters)
+    grpo = trl.GRPOTrainer(
+        model(), lambda completions, **_: [*map(len, completions)], config, data, peft_config=adapters
+    )
     assert curve(trained(grpo), "kl").tolist() == [0]
     dpo = trl.DPOTrainer(model(), None, trl.DPOConfig(**settings), train_dataset=data, peft_config=adapters)
     assert curve(trained(dpo), "rewards/margins").tolist() == [0]

@@ -8,6 +8,7 @@ from accuracy import assert_accurate
 
 from gptoss_compile import optimize, report
 from gptoss_compile.ops import moe
+from gptoss_compile.runtime import replay
 from helpers import (
     EXPERT_WEIGHTS,
     assert_same,
@@ -35,6 +36,7 @@ def gradients(model, inputs, **settings):
 
 def assert_same_gradients(model, stock, inputs, ran=("attention", "norm", *BACKWARD_OPS), **settings):
     ours, theirs = (gradients(m, inputs, **settings) for m in (model, stock))
+    assert_same(gradients(model, inputs, **settings), ours)  # A replay, where there are any.
     with counting_ops() as counts:
         gradients(model, inputs, **settings)
     assert theirs.keys() - ours.keys() <= {name for name in theirs if name.endswith(tuple(EXPERT_WEIGHTS))}
@@ -45,7 +47,7 @@ def assert_same_gradients(model, stock, inputs, ran=("attention", "norm", *BACKW
 
 @pytest.mark.parametrize("router_logits", [False, True])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_gradients(checkpointing, router_logits):
+def test_gradients(checkpointing, router_logits, route):
     models = pair()
     for model in models if checkpointing else ():
         model.gradient_checkpointing_enable()
@@ -80,13 +82,14 @@ def test_checkpointing_skips_only_the_experts_forward_that_nothing_reads(reentra
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model.enable_input_require_grads()
         model.base_model.model.model.layers[0].register_forward_hook(lambda _, __, hidden: hidden.sin())
+    monkeypatch.setattr(replay, "MOST_TOKENS", 0)
     assert_same_gradients(*both, inputs := padded(12, 7))
     monkeypatch.setattr(moe, "_forward", lambda *arguments: calls.append(1) or forward(*arguments))
     gradients(both[0], inputs)
     assert len(calls) == 3
 
 
-def test_hidden_states_are_in_the_graph_and_it_can_be_kept():
+def test_hidden_states_are_in_the_graph_and_it_can_be_kept(route):
     ids, found = tokens(2, 9), []
     for model in pair():
         outputs = model(ids, labels=ids, output_hidden_states=True)
@@ -95,6 +98,22 @@ def test_hidden_states_are_in_the_graph_and_it_can_be_kept():
         outputs.logits.square().mean().backward()
         found.append((outputs.hidden_states[1].grad, model.model.layers[0].self_attn.sinks.grad))
     assert_same(*found)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_short_steps_replay_and_accumulate_over_calls_in_flight(checkpointing, replays):
+    both, batches = (
+        [with_lora(m, target_modules="all-linear") for m in pair()],
+        [tokens(1, n) for n in (80, 77, 79, 80)],
+    )
+    for model in both:
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        for pair_of_batches in (batches[:2], batches[2:]):
+            sum(model.train()(ids, labels=ids, use_cache=False).loss for ids in pair_of_batches).backward()
+    assert_same(*([p.grad for p in model.parameters() if p.requires_grad] for model in both))
+    assert len(replays) == 2 * 2 * 2  # Half of the calls, for two layers, forward and backward.
 
 
 def test_adapter_dropout_is_fused_and_repeats_under_checkpointing():
@@ -120,7 +139,7 @@ def test_loss_only():
 
 
 @pytest.mark.parametrize("peft_first", [True, False])
-def test_lora_on_attention_router_and_experts(peft_first):
+def test_lora_on_attention_router_and_experts(peft_first, route):
     targets = {"target_modules": ["q_proj", "o_proj"], "target_parameters": [*EXPERT_WEIGHTS, "mlp.router.weight"]}
     base = stock_model()
     model = copy.deepcopy(base)

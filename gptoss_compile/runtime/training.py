@@ -1,0 +1,98 @@
+"""A layer of a short training step as two CUDA graphs: its forward, and its forward again with the backward.
+
+Launching the backward's kernels one by one takes several times as long as running them. Running the forward again
+costs far less, and needs no memory between the two, as under checkpointing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..compile.units import Bound
+from ..ops import linear
+from ..ops.moe import sum_unread
+from .batch import Batch
+from .call import Call
+from .replay import bucket, replays_of
+
+MOST_TRAINED = 1 << 23  # Values. Their gradients are copied out of the graph.
+
+
+def _trained(bound: Bound) -> list[int]:
+    return [place for place, w in enumerate(bound.weights) if isinstance(w, Tensor) and w.requires_grad]
+
+
+def can_recompute(bound: Bound, cos: Tensor, sin: Tensor) -> bool:
+    small = sum(bound.weights[place].numel() for place in _trained(bound)) <= MOST_TRAINED
+    return bound.capturable and small and not (bound.drops_out or cos.requires_grad or sin.requires_grad)
+
+
+class _Layer:
+    """Its tokens lie end to end. The bucket is filled with zeros, so that it adds nothing to any gradient."""
+
+    def __init__(self, call: Call, batch: Batch, bound: Bound, window: int | None) -> None:
+        self.state, self.shape, self.batch, self.window = call.state, call.shape, batch, window
+        self.bound, self.trained, self.tokens = replace(bound, recorders=[]), _trained(bound), len(batch.table)
+        self.size = bucket(max(self.tokens, linear.MOST_TOKENS + 1))  # Fewer would round otherwise without gradients.
+        self.length = self.size if batch.length == self.size else 0
+
+    def _run(self, body: Any, *inputs: Tensor) -> Sequence[Tensor]:
+        rows = [x.expand(self.shape[0], -1, -1).flatten(0, 1) if x.dim() == 3 else x for x in inputs]
+        if self.size > self.tokens:
+            rows = [torch.nn.functional.pad(x, (0, 0, 0, self.size - self.tokens)) for x in rows]
+        rows.append(self.batch.uploaded(self.size))
+        key = body.__name__, self.size, self.length, self.window, tuple(self.trained), self.bound.addresses()
+        return replays_of(self.state, rows[0].device).run(key, body, rows, [*map(len, rows)])
+
+    def _results(self, bound: Bound, hidden: Tensor, cos: Tensor, sin: Tensor, numbers: Tensor) -> list[Tensor]:
+        attend = self.batch.paged(*self.batch.split(numbers, self.size)[:2], self.length, 0, self.window)
+        result, logits = bound(hidden[None], cos[None], sin[None], attend)
+        return [result[0], logits]
+
+    def _forward(self, *inputs: Tensor) -> list[Tensor]:
+        return self._results(self.bound, *inputs)
+
+    def _backward(self, d_result: Tensor, d_logits: Tensor, hidden: Tensor, *rest: Tensor) -> list[Tensor]:
+        weights, hidden = list(self.bound.weights), hidden.detach().requires_grad_()
+        for place in self.trained:
+            weights[place] = weights[place].detach().requires_grad_()
+        with torch.enable_grad(), sum_unread():
+            results = self._results(replace(self.bound, weights=tuple(weights)), hidden, *rest)
+        leaves = [hidden, *(weights[place] for place in self.trained)]
+        d_hidden, *others = torch.autograd.grad(results, leaves, [d_result, d_logits], materialize_grads=True)
+        return [d_hidden, *([torch.cat([gradient.ravel() for gradient in others])] if others else [])]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        result, logits = (x[: self.tokens] for x in self._run(self._forward, *inputs))
+        return result.view(inputs[0].shape).detach(), logits.detach()  # A caller may write to what is no view.
+
+    def backward(self, *inputs: Tensor) -> list[Tensor]:
+        d_hidden, *flat = self._run(self._backward, *inputs)
+        weights = [self.bound.weights[place] for place in self.trained]
+        parts = flat[0].split([weight.numel() for weight in weights]) if flat else ()
+        return [d_hidden[: self.tokens].view(inputs[0].shape), *map(Tensor.view_as, parts, weights)]
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: _Layer, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.layer = layer
+        ctx.save_for_backward(*inputs)
+        return layer.forward(*inputs[:3])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, *others = ctx.layer.backward(*d_results, *ctx.saved_tensors[:3])
+        return None, d_hidden, None, None, *others
+
+
+def recomputed(call: Call, bound: Bound, window: int | None, inputs: Sequence[Tensor]) -> Tensor:
+    layer = _Layer(call, call.alone(inputs[0]), bound, window)
+    result, logits = _Recomputed.apply(layer, *inputs, *(bound.weights[place] for place in layer.trained))
+    bound.record(logits)
+    return result
