@@ -23,7 +23,8 @@ FLAGS = (
 AVX2 = ("-DAVX2", "-mavx2", "-mfma", "-mf16c")
 AVX512 = ("-DAVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c")
 AVX_VNNI, AVX512_VNNI = ("-DVNNI", "-mavxvnni"), ("-DVNNI", "-mavx512vnni")
-AVX512_BF16 = ("-DBF16_PRODUCTS", "-mavx512bf16")
+AVX512_VBMI, AVX512_BF16 = ("-DVBMI", "-mavx512vbmi"), ("-DBF16_PRODUCTS", "-mavx512bf16")
+AVX512_EXTRAS = {"avx512_vnni": AVX512_VNNI, "avx512_vbmi": AVX512_VBMI, "avx512_bf16": AVX512_BF16}
 
 
 class BuildError(Exception):
@@ -39,7 +40,7 @@ def instruction_sets() -> list[tuple[str, ...]]:
     """The flags for this processor, and then those for a compiler that is older than it."""
     level, has = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities().get
     if level == "AVX512":
-        extras = (AVX512_VNNI if has("avx512_vnni") else ()) + (AVX512_BF16 if has("avx512_bf16") else ())
+        extras = tuple(flag for name, flags in AVX512_EXTRAS.items() if has(name) for flag in flags)
         return [AVX512 + extras, AVX512] if extras else [AVX512]
     if level == "AVX2":
         return [AVX2 + AVX_VNNI, AVX2] if has("avx_vnni") else [AVX2]

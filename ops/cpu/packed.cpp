@@ -2,14 +2,16 @@
 //
 // Widening nibbles to floats takes longer than reading them, so the products are of bytes. Each block of 32 inputs
 // becomes 16-bit integers times a power of two, and each integer two signed bytes. A block's sum is exact, and blocks
-// are added in order in fp32. A lane is an output, and one loop serves any number of rows.
+// are added in order in fp32. A lane is an output. One row and many take the same steps.
 
 namespace {
 
-constexpr int BLOCK = 32, BLOCK_BYTES = 16, QUADS = BLOCK / 4;
+constexpr int BLOCK = 32, BLOCK_BYTES = 16, QUADS = BLOCK / 4, PARTS = BLOCK / LANES;
 constexpr int PACKED_BAND = 64;   // A task's outputs, whose scales for a block fill a cache line.
-constexpr int PACKED_GROUP = 32;  // A task's rows, whose inputs stay in L2.
+constexpr int PACKED_GROUP = 64;  // A task's rows, whose inputs stay in L2.
 constexpr int OFFSET = 12;        // A code is twice its weight plus this, since one side of a product has no sign.
+constexpr int PANELS = 2;         // Vectors of outputs that share each load of an input.
+constexpr int STRIP = PANELS * LANES, BAND_PANELS = PACKED_BAND / LANES;
 
 using Shorts = VectorOf<int16_t, 2 * LANES>::type;
 using Wrapping = VectorOf<uint16_t, 2 * LANES>::type;
@@ -49,13 +51,17 @@ INLINE Ints summed(Words acc) {
 #endif
 }
 
-// For the low nibble of each byte.
+// For the low nibble of each byte. VBMI reads six bits, for which its table repeats.
 INLINE Words codes_of(Words nibbles) {
+#ifndef VBMI
     nibbles &= 0x0f0f0f0f;
+#endif
 #if defined(AVX2) || defined(AVX512)
     const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
 #endif
-#if defined(AVX512)
+#if defined(VBMI)
+    return Words(_mm512_permutexvar_epi8(__m512i(nibbles), _mm512_broadcast_i32x4(table)));
+#elif defined(AVX512)
     return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), __m512i(nibbles)));
 #elif defined(AVX2)
     return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(nibbles)));
@@ -86,19 +92,22 @@ constexpr int zipped(int lane) {
     return lane / 4 * 4 + FROM + (RUN == 1 ? lane % 4 / 2 : lane % 2) + lane / RUN % 2 * LANES;
 }
 
-// A block of LANES outputs, one to a lane. Of each eight inputs, the even ones make a quad and the odd ones the next.
-INLINE void unpack(const char* from, int64_t stride, Words (&codes)[QUADS]) {
-    Words rows[4];
-    UNROLLED for (int n = 0; n < 4; n++) rows[n] = gathered(from + n * stride, 4 * stride);
-    const Words a = shuffled<zipped<1, 0>>(rows[0], rows[1]), b = shuffled<zipped<1, 0>>(rows[2], rows[3]);
-    const Words c = shuffled<zipped<1, 2>>(rows[0], rows[1]), d = shuffled<zipped<1, 2>>(rows[2], rows[3]);
-    const Words columns[] = {shuffled<zipped<2, 0>>(a, b), shuffled<zipped<2, 2>>(a, b), shuffled<zipped<2, 0>>(c, d),
-                             shuffled<zipped<2, 2>>(c, d)};
-    UNROLLED for (int at = 0; at < 4; at++) {
-        codes[2 * at] = codes_of(columns[at]);
-        codes[2 * at + 1] = codes_of(columns[at] >> 4);
+// A block of LANES outputs, one to a lane. A column holds eight inputs' weights.
+struct Panel {
+    Words columns[QUADS / 2];
+
+    static INLINE Panel read(const char* from, int64_t stride) {
+        Words rows[4];
+        UNROLLED for (int n = 0; n < 4; n++) rows[n] = gathered(from + n * stride, 4 * stride);
+        const Words a = shuffled<zipped<1, 0>>(rows[0], rows[1]), b = shuffled<zipped<1, 0>>(rows[2], rows[3]);
+        const Words c = shuffled<zipped<1, 2>>(rows[0], rows[1]), d = shuffled<zipped<1, 2>>(rows[2], rows[3]);
+        return {shuffled<zipped<2, 0>>(a, b), shuffled<zipped<2, 2>>(a, b), shuffled<zipped<2, 0>>(c, d),
+                shuffled<zipped<2, 2>>(c, d)};
     }
-}
+
+    // Of a column's inputs, the even ones make a quad and the odd ones the next.
+    INLINE Words codes(int quad) const { return codes_of(columns[quad / 2] >> quad % 2 * 4); }
+};
 
 // As `powers` in mxfp4.py.
 INLINE Floats powers(const uint8_t* scales) {
@@ -113,28 +122,29 @@ INLINE Floats powers(const uint8_t* scales) {
     return Floats(bits > least ? bits : least);
 }
 
+// Puts two vectors of inputs in the order of a `Panel`'s quads.
+template <int FROM>
+constexpr int by_quad(int lane) {
+    return (FROM + lane) / 8 * 8 + (FROM + lane) / 4 % 2 + lane % 4 * 2;
+}
+
 // One byte of each of a block's integers.
 struct Digits {
     int8_t quads[QUADS][4];
     uint32_t start;  // What `dot` starts from, to cancel the codes' offset.
 
-    void set(const Ints* values) {
-        int32_t sums[2] = {};
-        UNROLLED for (int quad = 0; quad < QUADS; quad++)
-            UNROLLED for (int at = 0; at < 4; at++)
-                sums[at / 2] += quads[quad][at] = ((const int32_t*)values)[quad / 2 * 8 + quad % 2 + 2 * at];
+    INLINE void set(const Ints* values) {
+        Ints sums = {};
+        UNROLLED for (int part = 0; part < PARTS; part++) sums += values[part];
+        sums = -OFFSET * joined<LANES - 1 - 2>(sums, [](Ints a, Ints b) { return a + b; });  // A half of each quad.
 #ifdef VNNI
-        start = -OFFSET * (sums[0] + sums[1]);
+        start = sums[0] + sums[2];
 #else
-        start = uint16_t(-OFFSET * sums[0]) | uint32_t(-OFFSET * sums[1]) << 16;
+        start = uint16_t(sums[0]) | uint32_t(sums[2]) << 16;
 #endif
-    }
-
-    INLINE Words times(const Words (&codes)[QUADS]) const {
-        Words acc = Words{} + start;
-        UNROLLED for (int quad = 0; quad < QUADS; quad++)
-            acc = dot(acc, codes[quad], Words{} + load<uint32_t>(quads[quad]));
-        return acc;
+        const auto ints = load<VectorOf<int32_t, BLOCK>::type>(values);
+        const auto shorts = __builtin_convertvector(ints, VectorOf<int16_t, BLOCK>::type);  // GCC halves at most.
+        store(quads, __builtin_convertvector(shorts, VectorOf<int8_t, BLOCK>::type));
     }
 };
 
@@ -145,42 +155,101 @@ struct Block {
 
     // Leaves in `x` what the integers could not hold.
     void take(Floats* x) {
-        constexpr int PARTS = BLOCK / LANES;
         Words sizes = Words{} + (16 << 23);
-        for (int part = 0; part < PARTS; part++) {
+        UNROLLED for (int part = 0; part < PARTS; part++) {
             const Words size = Words(x[part]) & 0x7fffffff;
             sizes = size > sizes ? size : sizes;
         }
-        int64_t largest = 0;
-        for (int lane = 0; lane < LANES; lane++) largest = max(largest, sizes[lane]);
+        const int64_t largest = joined<LANES - 1>(sizes, [](Words a, Words b) { return a > b ? a : b; })[0];
         const uint32_t power = min(largest + 0xffff, 0x7f800000) & 0x7f800000;  // Two digits reach 255 * 128.
         const float unit = load<float>(&power) * 0x1p-14f, inverse = 1 / unit;
-        Ints highs[PARTS], lows[PARTS];
-        for (int part = 0; part < PARTS; part++) {
+        Ints wholes[PARTS], highs[PARTS], lows[PARTS];
+        UNROLLED for (int part = 0; part < PARTS; part++) {
             const Floats shifted = x[part] * inverse + ROUNDER;
-            const Ints whole = Ints(Words(shifted) << 16) >> 16;
+            wholes[part] = Ints(Words(shifted) << 16) >> 16;
+            x[part] -= (shifted - ROUNDER) * unit;
+        }
+        UNROLLED for (int part = 0; part < PARTS; part++) {
+            const Ints a = wholes[part & ~1], b = wholes[part | 1];
+            const Ints whole = part % 2 ? shuffled<by_quad<LANES>>(a, b) : shuffled<by_quad<0>>(a, b);
             highs[part] = (whole + 127) >> 8;
             lows[part] = highs[part] * 256 - whole;
-            x[part] -= (shifted - ROUNDER) * unit;
         }
         high.set(highs), low.set(lows), half_unit = unit / 2;
     }
 };
 
-// LANES outputs for `rows` rows. x is [blocks][rows] and scales [blocks][PACKED_BAND].
-void multiply(const char* weight, const uint8_t* scales, int64_t blocks, const Block* x, int64_t rows, Floats* acc) {
-    const int64_t stride = blocks * BLOCK_BYTES;
-    const char* ahead = weight + LANES * stride;
-    for (int64_t row = 0; row < rows; row++) acc[row] = Floats{};
-    for (int64_t block = 0; block < blocks; block++, weight += BLOCK_BYTES, scales += PACKED_BAND) {
-        UNROLLED for (int line = 0; line < LANES * BLOCK_BYTES / LINE; line++, ahead += LINE) __builtin_prefetch(ahead);
-        Words codes[QUADS];
-        unpack(weight, stride, codes);
-        const Floats scale = powers(scales);
-        for (int64_t row = 0; row < rows; row++, x++) {
-            const Ints sum = summed<256>(x->high.times(codes)) - summed<1>(x->low.times(codes));
-            acc[row] = fma(__builtin_convertvector(sum, Floats) * x->half_unit, scale, acc[row]);
+// Adds a block to one row's sums. `codes(panel, quad)` gives the weights.
+template <class Codes>
+INLINE void add_block(const Block& x, Codes codes, const Floats (&scales)[PANELS], Floats* acc) {
+    Words high[PANELS], low[PANELS];
+    UNROLLED for (int n = 0; n < PANELS; n++) high[n] = Words{} + x.high.start, low[n] = Words{} + x.low.start;
+    UNROLLED for (int quad = 0; quad < QUADS; quad++) {
+        const Words highs = in_register(Words{} + load<uint32_t>(x.high.quads[quad]));
+        const Words lows = in_register(Words{} + load<uint32_t>(x.low.quads[quad]));
+        UNROLLED for (int n = 0; n < PANELS; n++) {
+            const Words some = codes(n, quad);
+            high[n] = in_register(dot(high[n], some, highs));
+            low[n] = in_register(dot(low[n], some, lows));
         }
+    }
+    UNROLLED for (int n = 0; n < PANELS; n++) {
+        const Ints sum = summed<256>(high[n]) - summed<1>(low[n]);
+        acc[n] = fma(__builtin_convertvector(sum, Floats) * x.half_unit, scales[n], acc[n]);
+    }
+}
+
+// All blocks of STRIP outputs.
+struct Strip {
+    const char* weight;
+    const uint8_t* scales;         // Adjacent by output.
+    int64_t blocks, block_stride;  // The stride is the scales'.
+
+    INLINE Panel panel(int n, int64_t block) const {
+        const int64_t stride = blocks * BLOCK_BYTES;
+        return Panel::read(weight + n * LANES * stride + block * BLOCK_BYTES, stride);
+    }
+
+    INLINE void read_scales(int64_t block, Floats (&to)[PANELS]) const {
+        UNROLLED for (int n = 0; n < PANELS; n++) to[n] = powers(scales + block * block_stride + n * LANES);
+    }
+
+    // A block's share of the next strip, in the order of memory. Each block's scales are on another page.
+    INLINE void look_ahead(int64_t block) const {
+        constexpr int BYTES = STRIP * BLOCK_BYTES;
+        UNROLLED for (int at = 0; at < BYTES; at += LINE) prefetch(weight + (blocks + block) * BYTES + at);
+        prefetch(scales + block * block_stride + STRIP + LINE);
+    }
+};
+
+// One row leaves too little to do while a block is being read, so each is read during the products of the one before.
+void multiply_one(const Strip strip, const Block* x, Floats* to) {
+    Floats acc[PANELS] = {}, scales[PANELS];
+    Panel now[PANELS], next[PANELS];
+    UNROLLED for (int n = 0; n < PANELS; n++) next[n] = strip.panel(n, 0);
+    for (int64_t block = 0; block < strip.blocks; block++) {
+        strip.look_ahead(block);
+        UNROLLED for (int n = 0; n < PANELS; n++)
+            now[n] = next[n], next[n] = strip.panel(n, min(block + 1, strip.blocks - 1));
+        strip.read_scales(block, scales);
+        add_block(x[block], [&](int n, int quad) { return now[n].codes(quad); }, scales, acc);
+    }
+    UNROLLED for (int n = 0; n < PANELS; n++) to[n] = acc[n];
+}
+
+// x is [blocks][rows] and acc [rows][BAND_PANELS].
+void multiply_many(const Strip strip, const Block* x, int64_t rows, Floats* acc) {
+    for (int64_t block = 0; block < strip.blocks; block++) {
+        Words codes[PANELS][QUADS];
+        Floats scales[PANELS];
+        strip.look_ahead(block);
+        UNROLLED for (int n = 0; n < PANELS; n++) {
+            const Panel panel = strip.panel(n, block);
+            UNROLLED for (int quad = 0; quad < QUADS; quad++) codes[n][quad] = panel.codes(quad);
+        }
+        strip.read_scales(block, scales);
+        for (int64_t row = 0; row < rows; row++)
+            add_block(*x++, [&](int n, int quad) { return codes[n][quad]; }, scales, acc + row * BAND_PANELS);
     }
 }
 
@@ -214,36 +283,36 @@ struct Packed : Kernel {
         }
     }
 
-    // Where they lie, each of an output's scales is on another page.
-    void gather_scales(int64_t expert, int64_t first, int64_t width, uint8_t* to) const {
-        const char* from = scales.data + expert * expert_stride + first * output_stride;
-        for (int64_t block = 0; block < blocks; block++, from += block_stride, to += PACKED_BAND) {
-            __builtin_prefetch(from + 2 * PACKED_BAND * output_stride, 0, 2);
-            if (output_stride == 1 && width == PACKED_BAND)
-                std::memcpy(to, from, PACKED_BAND);
-            else
-                for (int64_t n = 0; n < PACKED_BAND; n++) to[n] = from[min(n, width - 1) * output_stride];
-        }
+    // Scales are read where they lie if they are adjacent by output, and otherwise from a copy in `spare`.
+    Strip first_strip(int64_t expert, int64_t first, int64_t width, uint8_t* spare) const {
+        const char* codes = weight.data + (expert * outputs + first) * blocks * BLOCK_BYTES;
+        const uint8_t* from = (uint8_t*)scales.data + expert * expert_stride + first * output_stride;
+        if (output_stride == 1 && width == PACKED_BAND) return {codes, from, blocks, block_stride};
+        for (int64_t block = 0; block < blocks; block++)
+            for (int64_t n = 0; n < PACKED_BAND; n++)
+                spare[block * PACKED_BAND + n] = from[block * block_stride + min(n, width - 1) * output_stride];
+        return {codes, spare, blocks, PACKED_BAND};
     }
 
     void band(Group group, const Block* in, int64_t first, Floats* scratch) const {
-        constexpr int PANELS = PACKED_BAND / LANES;
         const int64_t expert = chosen.integer(group.row), width = min(PACKED_BAND, outputs - first);
         const int64_t stride = blocks * BLOCK_BYTES;
-        uint8_t* near = (uint8_t*)scratch;
-        Floats acc[PANELS][PACKED_GROUP], offsets[PANELS], results[PANELS];
-        gather_scales(expert, first, width, near);
-        for (int64_t n = 0; n < width; n += LANES) {
-            const char* from = weight.data + (expert * outputs + first + n) * stride;
-            if (width - n < LANES)  // The lanes past the last output must have something to read.
-                from = (char*)std::memcpy(near + blocks * PACKED_BAND, from, (width - n) * stride);
-            multiply(from, near + n, blocks, in, group.count * terms, acc[n / LANES]);
+        uint8_t* spare = (uint8_t*)scratch;
+        const int64_t height = group.count * terms;
+        Floats acc[PACKED_GROUP][BAND_PANELS], offsets[BAND_PANELS], results[BAND_PANELS];
+        std::memset(acc, 0, height * sizeof *acc);
+        Strip strip = first_strip(expert, first, width, spare);
+        for (int64_t n = 0; n < width && blocks; n += STRIP, strip.weight += STRIP * stride, strip.scales += STRIP) {
+            if (width - n < STRIP)  // The lanes past the last output must have something to read.
+                strip.weight = (char*)std::memcpy(spare + blocks * PACKED_BAND, strip.weight, (width - n) * stride);
+            Floats* sums = *acc + n / LANES;
+            height == 1 ? multiply_one(strip, in, sums) : multiply_many(strip, in, height, sums);
         }
         bias.read(expert * outputs + first, width, offsets);
         for (int64_t row = 0; row < group.count; row++) {
             for (int64_t panel = 0; panel < vectors_of(width); panel++) {
                 results[panel] = offsets[panel];
-                for (int64_t term = 0; term < terms; term++) results[panel] += acc[panel][row * terms + term];
+                for (int64_t term = 0; term < terms; term++) results[panel] += acc[row * terms + term][panel];
             }
             out.write((group.row + row) * outputs + first, width, results);
         }
@@ -259,7 +328,7 @@ struct Packed : Kernel {
         auto product = [&](int64_t task, Floats* scratch) {
             band(groups.data[task / bands], inputs_of(task / bands), task % bands * PACKED_BAND, scratch);
         };
-        const int64_t bytes = blocks * (PACKED_BAND + LANES * BLOCK_BYTES);
+        const int64_t bytes = blocks * (PACKED_BAND + STRIP * BLOCK_BYTES);
         return parallel(count, 32 * size, blocks * BLOCK / LANES, lay) &&
                parallel(count * bands, size * outputs, bytes / sizeof(Floats), product);
     }

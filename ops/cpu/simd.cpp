@@ -49,6 +49,17 @@ INLINE void store(void* to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+// Left alone, the compiler loads a value again for each use, and regroups integer sums until they spill.
+template <class V>
+INLINE V in_register(V value) {
+#if defined(AVX2) || (defined(AVX512) && defined(__AVX512F__))
+    asm("" : "+v"(value));
+#endif
+    return value;
+}
+
+INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }  // Into L2.
+
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -106,6 +117,20 @@ INLINE Floats totals(const Floats* vectors) {
         const Floats a = totals<COUNT / 2>(vectors), b = totals<COUNT / 2>(vectors + COUNT / 2);
         return shuffled<straight<COUNT / 2>>(a, b) + shuffled<crossed<COUNT / 2>>(a, b);
     }
+}
+
+template <int BIT>
+constexpr int partner(int lane) {
+    return lane ^ BIT;
+}
+
+// Each lane is joined with all those whose numbers differ from its own only in BITS.
+template <int BITS, class V, class Join>
+INLINE V joined(V lanes, Join join) {
+    if constexpr (BITS == 0)
+        return lanes;
+    else
+        return joined<(BITS & (BITS - 1))>(join(lanes, shuffled<partner<(BITS & -BITS)>>(lanes, lanes)), join);
 }
 
 float total(Floats vector) {

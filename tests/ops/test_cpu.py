@@ -12,14 +12,14 @@ from torch.nn.functional import linear
 
 from benchmarks.models import packed
 from gptoss_compile.ops import cpu, mxfp4, target
-from gptoss_compile.ops.add_rms_norm.reference import reference as add_rms_norm
+from gptoss_compile.ops.attention import portable
+from gptoss_compile.ops.attention.mask import Mask
+from gptoss_compile.ops.attention.reference import reference as sink_attention
 from gptoss_compile.ops.cpu import build
-from gptoss_compile.ops.mxfp4_moe import on_cpu
-from gptoss_compile.ops.mxfp4_moe.reference import Experts, Projection, swiglu
-from gptoss_compile.ops.mxfp4_moe.reference import reference as mxfp4_moe
-from gptoss_compile.ops.sink_attention import portable
-from gptoss_compile.ops.sink_attention.mask import Mask
-from gptoss_compile.ops.sink_attention.reference import reference as sink_attention
+from gptoss_compile.ops.moe import on_cpu
+from gptoss_compile.ops.moe.reference import Experts, Projection, swiglu
+from gptoss_compile.ops.moe.reference import reference as mxfp4_moe
+from gptoss_compile.ops.norm.reference import reference as add_rms_norm
 
 each_dtype = pytest.mark.parametrize("dtype", cpu.DTYPES, ids=str)
 HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -28,8 +28,9 @@ EMULATED = (*build.AVX2[1:], "-DAVX512", "-DSIMDE_ENABLE_NATIVE_ALIASES", "-incl
 FORMS = {
     "no vector instructions": (),
     "AVX2": build.AVX2,
+    "AVX-512": build.AVX512,
     "emulated AVX-512": EMULATED,
-    "emulated VNNI and bf16": (*EMULATED, "-DVNNI", "-DBF16_PRODUCTS"),
+    "emulated VNNI, VBMI and bf16": (*EMULATED, "-DVNNI", "-DVBMI", "-DBF16_PRODUCTS"),
 }
 
 
@@ -54,6 +55,8 @@ def library(request):
         if name in FORMS:
             if FORMS[name] in build.instruction_sets()[:1] or (FORMS[name] and not HAS_AVX2):
                 pytest.skip("is the native form, or needs AVX2")
+            if name == "AVX-512" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+                pytest.skip("needs AVX-512")
             patch.setattr(build, "instruction_sets", lambda: [FORMS[name]])
         with torch._inductor.config.patch(settings):
             return build.load()
@@ -208,10 +211,10 @@ def projection(experts, n, k, gain, dtype):
     return Projection(weight.blocks, weight.scales, torch.randn(experts, n).to(dtype) / 8)
 
 
-@pytest.mark.parametrize(("n", "k"), [(130, 96), (64, 2880), (2, 32), (3, 128)])
+@pytest.mark.parametrize(("n", "k"), [(130, 96), (113, 64), (64, 2880), (2, 32), (3, 128)])
 @pytest.mark.parametrize(("terms", "allowed"), [(1, 1e-4), (2, 1e-6)])
 def test_packed_product(kernels, n, k, terms, allowed):
-    layer, chosen = projection(5, n, k, 1, torch.float32), torch.tensor([0, 1, 1, 3, 3, 3, *[4] * 35])
+    layer, chosen = projection(5, n, k, 1, torch.float32), torch.tensor([0, 1, 1, 3, 3, 3, *[4] * 67])
     x = torch.randn(len(chosen), k) * torch.randn(k).exp()
     exact = (mxfp4.unpack(*layer[:2], torch.float64)[chosen] @ x.double()[..., None])[..., 0] + layer.bias[chosen]
     for scales in (layer.scales, layer.scales.contiguous()):
@@ -307,7 +310,7 @@ def test_what_a_kernel_would_misread_is_refused():
 
 
 @pytest.mark.skipif(not HAS_AVX2, reason="needs a compiler for x86")
-@pytest.mark.parametrize("flags", [build.AVX2 + build.AVX_VNNI, build.AVX512 + build.AVX512_VNNI + build.AVX512_BF16])
+@pytest.mark.parametrize("flags", [build.AVX2 + build.AVX_VNNI, sum(build.AVX512_EXTRAS.values(), build.AVX512)])
 def test_the_forms_for_newer_processors_compile(flags):
     command = [build._compiler(), *build.FLAGS, *flags, "-O0", "-S", "-o", "-", "-x", "c++", "-"]
     assert "vpdpbusd" in subprocess.run(command, input=build.source(), capture_output=True, text=True).stdout
@@ -361,6 +364,6 @@ def test_a_failed_build_is_told_once(cache, monkeypatch, cause):
     monkeypatch.setattr(build, "source", lambda: "#error too old")
     x, settings = torch.randn(2, 8), {"cpp.cxx": (None, "absent")} if "absent" in cause else {}
     with torch._inductor.config.patch(settings), pytest.warns(UserWarning, match=f"more slowly: .*{cause}") as caught:
-        assert torch.equal(torch.ops.gptoss._linear(x, x, None), linear(x, x))
+        assert torch.equal(torch.ops.gptoss._linear(x, x, *[None] * 4, 1.0, 0.0, False), linear(x, x))
         assert target.implementation(torch.device("cpu"), torch.bfloat16) == "portable PyTorch on cpu"
     assert len(caught) == 1
