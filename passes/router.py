@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from . import norm, stock
-from .fusion import PatternPass, Skip
+from .fusion import Outcome, PatternPass, Skip
 from .graph import Scope, has_one_dtype
 from .matcher import Match
 from .pattern import Draw, Pattern
@@ -47,6 +47,14 @@ def normed_fused(
     return results[4], results[3], results[2], results[0].flatten(0, 1), results[1]
 
 
+def _compute_first(node: Node) -> None:
+    """Move what makes a weight to the graph's start, out of the way between the norm and the router."""
+    if node.op != "placeholder":
+        node.graph.find_nodes(op="placeholder")[-1].append(node)
+        for source in node.all_input_nodes:
+            _compute_first(source)
+
+
 class Router(PatternPass):
     name = "router"
     parameter = r"router\.weight$"
@@ -62,6 +70,11 @@ class Router(PatternPass):
             while total := next((user for user in weight.users if user.target is operator.add), None):
                 weight = total
             yield module, weight
+
+    def run(self, scope: Scope) -> list[Outcome]:
+        for _, weight in list(self.sites(scope)):
+            _compute_first(weight)
+        return super().run(scope)
 
     def replacement(self, match: Match, scope: Scope) -> tuple[Callable[..., Any], dict[str, Any]]:
         if not has_one_dtype(match.results[2], *(match.inputs[name] for name in ("x", "router", "bias"))):
