@@ -253,11 +253,23 @@ void multiply_many(const Strip strip, const Block* x, int64_t rows, Floats* acc)
     }
 }
 
+// One linear layer of every expert.
+struct Projection {
+    Array weight, scales, bias;
+};
+
+struct Layout {
+    int64_t outputs, blocks, expert_stride, output_stride, block_stride;  // The strides are the scales'.
+};
+
+struct Operands {
+    Array x, sources, chosen, out;
+};
+
 // Row r of out [rows, outputs] is row `sources[r]` of x, or row r, through the expert `chosen[r]`. Those are sorted.
-// Each input is the sum of `terms` integers. The three strides are the scales'.
-struct Packed : Kernel {
-    Array x, sources, chosen, weight, scales, bias, out;
-    int64_t rows, terms, outputs, blocks, expert_stride, output_stride, block_stride;
+// Each input is the sum of `terms` integers.
+struct Packed : Kernel, Operands, Projection, Layout {
+    int64_t rows, terms;
 
     struct Group {
         int64_t row, count;  // Adjacent rows of one expert.

@@ -1,4 +1,4 @@
-// The steps around the experts' two products. A route is one of a token's choices of an expert.
+// The experts' two products and the steps around them. A route is one of a token's choices of an expert.
 
 namespace {
 
@@ -102,9 +102,33 @@ struct Combine : Kernel {
     }
 };
 
+// The experts, in one call: with the weights pushing Python out of the caches, each return to it is slow. A caller that
+// adds to the products runs one stage at a time. The first two stages each leave a product at the start of `work`, and
+// the second keeps its inputs from `hidden_at` on. `sorted` is `Sort`'s.
+struct Experts : Kernel {
+    Array x, indices, weights, sorted, work, out;
+    Projection gate_up, down;
+    Layout gate_up_layout, down_layout;
+    int64_t tokens, top_k, experts, terms, hidden_at, first_stage, last_stage;
+    double alpha, limit;
+
+    bool run() const {
+        const int64_t routes = tokens * top_k, inner = down_layout.blocks * BLOCK;
+        const Array sources = {sorted.at(routes), INT64}, rows_of = {sorted.at(2 * routes), INT64};
+        const Array hidden = {work.at(hidden_at), FP32};
+        auto skips = [&](int stage) { return stage < first_stage || last_stage < stage; };
+        if (!skips(0) && !Sort{*this, indices, sorted, routes, top_k, experts}.run()) return false;
+        int64_t rows = routes;
+        while (rows && sorted.integer(rows - 1) < 0) rows--;
+        const Packed first = {*this, {x, sources, sorted, work}, gate_up, gate_up_layout, rows, terms};
+        const Packed second = {*this, {hidden, {}, sorted, work}, down, down_layout, rows, terms};
+        return (skips(0) || first.run()) &&
+               (skips(1) || (Swiglu{*this, work, hidden, rows, inner, alpha, limit}.run() && second.run())) &&
+               (skips(2) || Combine{*this, work, rows_of, weights, out, tokens, top_k, down_layout.outputs}.run());
+    }
+};
+
 }  // namespace
 
 EXPORT(top_k_softmax, TopKSoftmax)
-EXPORT(sort_routes, Sort)
-EXPORT(swiglu, Swiglu)
-EXPORT(combine, Combine)
+EXPORT(experts, Experts)

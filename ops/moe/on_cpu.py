@@ -15,38 +15,50 @@ Addend = Callable[[Tensor, Tensor], Tensor]
 Addends = tuple[Addend | None, Addend | None]
 
 
+def _tensors(layer: Projection) -> tuple[Tensor, ...]:
+    return layer.blocks.contiguous(), layer.scales, floats(layer.bias)
+
+
+def _layout(layer: Projection) -> tuple[int, ...]:
+    return *layer.scales.shape[1:], *layer.scales.stride()
+
+
 def product(x: Tensor, sources: Tensor | None, chosen: Tensor, layer: Projection, terms: int) -> Tensor:
     """The rows `sources` of x, or all, each through its expert's layer, in fp32. `chosen` is sorted and in range.
 
     Each block of inputs keeps 15 bits for each of the `terms`, counted from its largest.
     """
-    blocks, scales, bias = layer
-    rows, (_, outputs, count) = chosen.shape[0], scales.shape
-    out = x.new_empty((rows, outputs), dtype=torch.float32)
-    tensors = x.contiguous(), sources, chosen, blocks.contiguous(), scales, floats(bias), out
-    run("packed", tensors, (rows, terms, outputs, count, *scales.stride()))
+    out = x.new_empty((len(chosen), layer.scales.shape[1]), dtype=torch.float32)
+    run("packed", (x.contiguous(), sources, chosen, out, *_tensors(layer)), (*_layout(layer), len(chosen), terms))
     return out
 
 
 def _chunk(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, addends: Addends, out: Tensor) -> None:
     gate_up, down, alpha, limit = experts
-    (tokens, top_k), terms, (count, width, inner) = indices.shape, x.element_size() // 2, down.scales.shape
+    (tokens, top_k), (count, width, blocks) = indices.shape, down.scales.shape
+    inner, terms = blocks * BLOCK, x.element_size() // 2
+    hidden_at = tokens * top_k * max(2 * inner, width)
     routes = x.new_empty((3, tokens * top_k), dtype=torch.int64)
-    run("sort_routes", (indices.long().contiguous(), routes), (tokens * top_k, top_k, count))
-    chosen, sources, rows_of = routes.unbind()
-    rows = tokens * top_k - chosen.tolist().count(-1)
-    if rows < tokens * top_k:
-        chosen, sources = chosen[:rows], sources[:rows]
-    before = product(x, sources, chosen, gate_up, terms)
+    work = x.new_empty(hidden_at + tokens * top_k * inner, dtype=torch.float32)
+    operands = x.contiguous(), indices.long().contiguous(), floats(weights), routes, work, out
+    tensors = *operands, *_tensors(gate_up), *_tensors(down)
+    sizes = *_layout(gate_up), *_layout(down), tokens, top_k, count, terms, hidden_at
+
+    def stages(first: int, last: int) -> None:
+        run("experts", tensors, (*sizes, first, last), alpha, limit)
+
+    if not any(addends):
+        return stages(0, 2)
+    stages(0, 0)
+    rows = int((routes[0] >= 0).sum())
+    chosen, sources, _ = routes[:, :rows]
     if addends[0] and rows:
-        before += addends[0](x.index_select(0, sources), chosen)
-    hidden = before.new_empty((rows, inner * BLOCK))
-    run("swiglu", (before, hidden), (rows, inner * BLOCK), alpha, limit)
-    del before
-    results = product(hidden, None, chosen, down, terms)
+        work[: rows * 2 * inner].view(rows, -1).add_(addends[0](x.index_select(0, sources), chosen))
+    stages(1, 1)
     if addends[1] and rows:
-        results += addends[1](hidden.to(x.dtype), chosen)
-    run("combine", (results, rows_of, floats(weights), out), (tokens, top_k, width))
+        hidden = work[hidden_at:][: rows * inner].view(rows, -1)
+        work[: rows * width].view(rows, -1).add_(addends[1](hidden.to(x.dtype), chosen))
+    stages(2, 2)
 
 
 def _fits(layer: Projection, count: int, outputs: int, inputs: int) -> bool:

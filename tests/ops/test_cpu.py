@@ -30,7 +30,7 @@ FORMS = {
     "AVX2": build.AVX2,
     "AVX-512": build.AVX512,
     "emulated AVX-512": EMULATED,
-    "emulated VNNI, VBMI and bf16": (*EMULATED, "-DVNNI", "-DVBMI", "-DBF16_PRODUCTS"),
+    "emulated VNNI and bf16": (*EMULATED, "-DVNNI", "-DBF16_PRODUCTS"),
 }
 
 
