@@ -7,6 +7,7 @@ default. A packaged one may have no vector instructions. The files take 28 GB of
 import functools
 import importlib.util
 import json
+import mmap
 import multiprocessing
 import resource
 import shutil
@@ -142,6 +143,8 @@ def _ours(folder: Path, threads: int) -> Figures:
     """As llama-bench does it: random tokens, a warm-up, and decode from an empty context."""
     torch.set_num_threads(threads)
     model = from_pretrained(folder, strict=True)
+    for weight in model.parameters():  # The file is only mapped so far, whereas llama.cpp reads it all at the start.
+        getattr(weight, "blocks", weight.data).flatten().view(torch.uint8)[:: mmap.PAGESIZE].sum()
 
     def seconds(length: int, count: int) -> float:
         ids = torch.randint(model.config.vocab_size, (1, length))
@@ -150,7 +153,7 @@ def _ours(folder: Path, threads: int) -> Figures:
 
     seconds(PROMPT, 2)
     prefill = seconds(PROMPT, 1)
-    seconds(1, NEW_TOKENS)  # Weights are read from the file as they are first used.
+    seconds(1, 4)
     decode = seconds(1, NEW_TOKENS)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB
     return {PREFILL: {"tok/s": PROMPT / prefill}, DECODE: {"tok/s": NEW_TOKENS / decode, "GiB resident": resident}}
