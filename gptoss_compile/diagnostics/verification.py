@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..hf.views import real_config
+from ..ops.packed import Packed
 from ..passes.fusion import Outcome
 from ..runtime.cover import as_stock
 from ..runtime.parts import cover_parts
@@ -20,7 +21,7 @@ from ..weights.experts import experts_of
 from .accuracy import allowed_error, median_error
 
 OPS = {"attention": "sink_attention", "norm": "add_rms_norm", "experts": "mxfp4_moe"}
-Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # A module's arguments and its result.
+Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # A module's arguments and its first result.
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,13 @@ def _widened(value: Any) -> Any:
     return tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, value)
 
 
+def _wide(weight: Tensor) -> Tensor:
+    return Packed(weight.blocks, weight.scales, torch.float32) if isinstance(weight, Packed) else weight.float()
+
+
 def _in_fp32(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Only this module's weights are widened, and only for the call."""
-    weights = {name: weight.detach().float() for name, weight in module.named_parameters()}
+    weights = {name: _wide(weight.detach()) for name, weight in module.named_parameters()}
     with as_stock(), contextlib.ExitStack() as undo:
         for experts in experts_of(module):  # Their loop expands one expert at a time, where the others expand all.
             undo.callback(setattr, experts, "config", experts.config)
@@ -76,7 +81,7 @@ def _in_fp32(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _first(result: Any) -> Tensor:
-    return result[0] if isinstance(result, tuple) else result
+    return result if isinstance(result, Tensor) else result[0]
 
 
 def _stock_calls(backbone: Any, inputs: dict[str, Any]) -> dict[nn.Module, Call]:
@@ -85,7 +90,9 @@ def _stock_calls(backbone: Any, inputs: dict[str, Any]) -> dict[nn.Module, Call]
     with contextlib.ExitStack() as hooks, as_stock():
         for module in (backbone, *itertools.chain(*watched)):
             hooks.enter_context(
-                module.register_forward_hook(lambda m, *call: calls.update({m: call}), with_kwargs=True)
+                module.register_forward_hook(
+                    lambda m, *call: calls.update({m: (*call[:2], _first(call[2]))}), with_kwargs=True
+                )
             )
         backbone(**inputs)
     return calls
@@ -95,7 +102,7 @@ def _op_checks(backbone: Any, calls: dict[nn.Module, Call], real: Tensor, state:
     for number, layer in enumerate(backbone.layers):
         cover_parts(layer, state, f"layers.{number}")
         cover_parts(layer.mlp, state, f"layers.{number}.mlp")
-        summands = _first(calls[layer.self_attn][2]), calls[layer][0][0]
+        summands = calls[layer.self_attn][2], calls[layer][0][0]
         for name, part, args, kwargs in (
             ("attention", "self_attn", *calls[layer.self_attn][:2]),
             ("norm", "post_attention_layernorm", (summands[1] + summands[0],), {}),
@@ -142,7 +149,7 @@ def verify(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Verification
             exact = calls[backbone.layers[0]][0][0]
             for layer in backbone.layers:
                 exact = _in_fp32(layer, exact, **calls[layer][1])
-            results = backbone(**arguments)[0], calls[backbone][2][0], _in_fp32(backbone.norm, exact)
+            results = backbone(**arguments)[0], calls[backbone][2], _in_fp32(backbone.norm, exact)
     finally:
         for module, training in modes.items():
             module.training = training

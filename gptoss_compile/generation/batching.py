@@ -23,6 +23,7 @@ from .paging import Layout
 
 ATTENTION = "paged|gptoss_flash"  # For a name with "flash" in it, the manager builds no masks and uses CUDA graphs.
 KV_PADDING = 1 << 18  # The manager captures a graph for each multiple of this. Our kernels never read the padding.
+SPARING = 0.6  # The share of a capped card that the manager may take. CUDA graphs need the rest.
 LAYOUT = "_gptoss_compile_layout"
 KEPT_MANAGER = "_cached_continuous_batching_manager"
 
@@ -68,6 +69,15 @@ def _reset_alone(processor: Any, stock: Callable[[], None]) -> None:
     torch.cuda.synchronize(processor.model_device)
 
 
+def _allowed_share(device: torch.device) -> float:
+    """Of the card's free memory. The manager does not know that torch can cap the process."""
+    if device.type != "cuda" or torch.cuda.get_per_process_memory_fraction(device) == 1:
+        return 1
+    torch.cuda.empty_cache()
+    total, taken = torch.cuda.mem_get_info(device)[1], torch.cuda.memory_reserved(device)
+    return (total * torch.cuda.get_per_process_memory_fraction(device) - taken) / (total - taken)
+
+
 def _view_of(model: Any) -> Any:
     view = copy.copy(model)
     view.config = copy.deepcopy(model.config)
@@ -107,6 +117,8 @@ def start(
     config = copy.copy(continuous_batching_config or embedded or ContinuousBatchingConfig())
     config.use_cuda_graph = engine.capturable and (True if config.use_cuda_graph is None else config.use_cuda_graph)
     config.kv_padding_interval_size = config.kv_padding_interval_size or KV_PADDING
+    if (share := _allowed_share(engine.like.device)) < 1:
+        config.max_memory_percent = (config.max_memory_percent or SPARING) * share
     config.default_compile_level, config.varlen_compile_config, config.decode_compile_config = 0, None, None
     manager = type(model).init_continuous_batching(view, generation_config, config, *args, **kwargs)
     if manager is not getattr(view, KEPT_MANAGER, None):

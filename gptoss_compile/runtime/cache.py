@@ -98,9 +98,9 @@ def _fits(layer: Any, window: int | None, past: int, shape: tuple[int, int, int]
         return False
     if layer.is_sliding and (layer.sliding_window != window or window == 1):
         return False
-    if isinstance(layer, Resident) and _records(layer) != (layer.recorded is not None):
+    if type(layer) in RESIDENT.values() and _records(layer) != (layer.recorded is not None):
         layer.release()
-    if isinstance(layer, Resident):
+    if type(layer) in RESIDENT.values():
         pool = layer.pool
         same = (pool.shape[2], pool.shape[1], pool.shape[4]) == shape and layer.length == past
         return same and pool.dtype == like.dtype and pool.device == like.device
@@ -112,29 +112,32 @@ def _fits(layer: Any, window: int | None, past: int, shape: tuple[int, int, int]
     return not past or all((x.shape, x.dtype, x.device, x.requires_grad) == wanted for x in (layer.keys, layer.values))
 
 
-def _pool(shape: tuple[int, int, int], size: int, like: Tensor) -> Tensor:
+def _pools(count: int, shape: tuple[int, int, int], size: int, like: Tensor) -> tuple[Tensor, ...]:
     """Zeros, because stock multiplies the columns of padding by 0, and so does a tile that spans two rows."""
     with torch.inference_mode(False):
-        return like.new_zeros(2, shape[1], shape[0], size, shape[2])
+        return like.new_zeros(count, 2, shape[1], shape[0], size, shape[2]).unbind()
 
 
 def make_room(layers: list[Any], needed: int, expected: int = 0) -> None:
     for layer in layers:
         if not layer.ring and (old := layer.pool).shape[3] < needed:
             size = max(expected, needed + max(needed // 4, SPARE) * (expected < needed))
-            layer.place(_pool((old.shape[2], old.shape[1], old.shape[4]), size, old))
+            layer.place(*_pools(1, (old.shape[2], old.shape[1], old.shape[4]), size, old))
             layer.pool[:, :, :, : layer.length] = old[:, :, :, : layer.length]
 
 
-def _take_in(layer: Any, past: int, size: int, shape: tuple[int, int, int], like: Tensor) -> None:
-    stock = vars(layer).pop("keys"), vars(layer).pop("values")
-    layer.__class__ = RESIDENT[type(layer)]
-    vars(layer).update(is_initialized=True, dtype=like.dtype, device=like.device, length=past)
-    layer.recorded = (past and past - stock[0].shape[-2]) if _records(layer) else None
-    layer.ring = layer.sliding_window + SPARE if layer.is_sliding and uses_rings(like) and not _records(layer) else 0
-    layer.place(_pool(shape, layer.ring or size, like))
-    for half, states in zip(layer.pool, stock, strict=True) if past else ():
-        half[:, :, layer.held()] = states.transpose(0, 1)
+def _take_in(layers: list[Any], past: int, size: int, shape: tuple[int, int, int], like: Tensor) -> None:
+    """Pools of one size are cut from one tensor, since each allocation would delay the first token."""
+    rings = [x.sliding_window + SPARE if x.is_sliding and uses_rings(like) and not _records(x) else 0 for x in layers]
+    pools = {ring: iter(_pools(rings.count(ring), shape, ring or size, like)) for ring in set(rings)}
+    for layer, ring in zip(layers, rings, strict=True):
+        stock = vars(layer).pop("keys"), vars(layer).pop("values")
+        layer.__class__ = RESIDENT[type(layer)]
+        vars(layer).update(is_initialized=True, dtype=like.dtype, device=like.device, length=past, ring=ring)
+        layer.recorded = (past and past - stock[0].shape[-2]) if _records(layer) else None
+        layer.place(next(pools[ring]))
+        for half, states in zip(layer.pool, stock, strict=True) if past else ():
+            half[:, :, layer.held()] = states.transpose(0, 1)
 
 
 def adopt(
@@ -153,8 +156,7 @@ def adopt(
         _fits(*pair, past, shape, like) for pair in zip(layers, windows, strict=True)
     ):
         return None
-    for layer in layers:
-        if not isinstance(layer, Resident):
-            _take_in(layer, past, max(expected, past + count + SPARE), shape, like)
+    if outside := [layer for layer in layers if type(layer) in RESIDENT]:
+        _take_in(outside, past, max(expected, past + count + SPARE), shape, like)
     make_room(layers, past + count, expected)
     return layers

@@ -111,14 +111,15 @@ def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequenc
     return result
 
 
+def _is_run_again(layer: Any, mask: Any) -> bool:
+    """By checkpointing, during the backward. Nothing then reads the layer's result."""
+    if not (type(mask) is Mask and mask.call.finished and layer.gradient_checkpointing and layer.training):
+        return False
+    return torch._C._current_graph_task_id() != -1 and layer in mask.call.layers and not user_code.around(layer)
+
+
 def _run(layer: Any, unit: Unit, bound: Bound, named: dict[str, Any], cache: Any, *inputs: Tensor) -> Tensor:
-    """When checkpointing runs a layer again, nothing reads its result, so the experts' forward is left out."""
-    mask: Any = named.get("attention_mask")
-    again = isinstance(mask, Mask) and mask.call.finished and layer.gradient_checkpointing and layer.training
-    again = (
-        again and torch._C._current_graph_task_id() != -1 and layer in mask.call.layers and not user_code.around(layer)
-    )
-    with sum_unread() if again else contextlib.nullcontext():
+    with sum_unread() if _is_run_again(layer, named.get("attention_mask")) else contextlib.nullcontext():
         return bound(*inputs, attend_for(layer.self_attn, unit, named, cache))[0]
 
 
@@ -151,7 +152,7 @@ def forward(layer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
             if not checkpoints and (result := _try_replay(layer, bound, named, inputs)) is not None:
                 return result
         elif (cache is None or own_checkpoint) and call.holes is None and training.can_recompute(bound, *inputs[1:]):
-            return training.recomputed(call, bound, window, inputs)
+            return training.recomputed(call, bound, window, inputs, _is_run_again(layer, mask))
     if own_checkpoint:
         run = functools.partial(_run, layer, unit, bound, named, None)
         return layer._gradient_checkpointing_func(lambda hidden: run(hidden, *inputs[1:]), inputs[0])

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..diagnostics.log import Log, first_line
 from ..state import State
 
-MOST_TOKENS = 2048  # From here on the device takes longer than the launches do.
+MOST_TOKENS = 2048  # From here on the device takes longer than the launches do. A backward has twice as many.
 MOST_GRAPHS = 256
 capturing = threading.RLock()  # A capture takes over the device's random generator, so our sampling waits for it.
 _side_stream = functools.cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream that it sees.
@@ -30,7 +30,7 @@ def bucket(tokens: int) -> int:
 
 def can_replay(tokens: int) -> bool:
     """Not where a graph would hide the ops from someone who is watching them."""
-    return tokens <= MOST_TOKENS and not torch._C._len_torch_dispatch_stack()
+    return tokens <= MOST_TOKENS * (1 + torch.is_grad_enabled()) and not torch._C._len_torch_dispatch_stack()
 
 
 @dataclass

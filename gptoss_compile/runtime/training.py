@@ -38,6 +38,7 @@ class _Layer:
         self.state, self.shape, self.batch, self.window = call.state, call.shape, batch, window
         self.bound, self.trained, self.tokens = replace(bound, recorders=[]), _trained(bound), len(batch.table)
         self.size = bucket(max(self.tokens, linear.MOST_TOKENS + 1))  # Fewer would round otherwise without gradients.
+        self.experts = call.config.num_local_experts
         self.length = self.size if batch.length == self.size else 0
 
     def _run(self, body: Any, *inputs: Tensor) -> Sequence[Tensor]:
@@ -79,20 +80,23 @@ class _Layer:
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: _Layer, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, layer: _Layer, unread: bool, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         ctx.layer = layer
         ctx.save_for_backward(*inputs)
+        if unread:
+            return torch.empty_like(inputs[0]), inputs[0].new_zeros(layer.tokens, layer.experts)
         return layer.forward(*inputs[:3])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, *others = ctx.layer.backward(*d_results, *ctx.saved_tensors[:3])
-        return None, d_hidden, None, None, *others
+        return None, None, d_hidden, None, None, *others
 
 
-def recomputed(call: Call, bound: Bound, window: int | None, inputs: Sequence[Tensor]) -> Tensor:
+def recomputed(call: Call, bound: Bound, window: int | None, inputs: Sequence[Tensor], unread: bool) -> Tensor:
+    """If the result goes `unread`, nothing is computed: the backward needs only the inputs."""
     layer = _Layer(call, call.alone(inputs[0]), bound, window)
-    result, logits = _Recomputed.apply(layer, *inputs, *(bound.weights[place] for place in layer.trained))
+    result, logits = _Recomputed.apply(layer, unread, *inputs, *(bound.weights[place] for place in layer.trained))
     bound.record(logits)
     return result

@@ -19,6 +19,8 @@ class Mask(NamedTuple):
     def ranges(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """Each query's first key and one past its last, [B, L]."""
         (batch, _, queries, _), keys = q.shape, k.shape[2]
+        if not self.causal and self.key_start is not None and self.key_end is not None:
+            return self.key_start.clamp(0, keys).long(), self.key_end.clamp(0, keys).long()
         diagonal = torch.arange(keys - queries + 1, keys + 1, device=q.device).expand(batch, -1)
         start = torch.zeros_like(diagonal) if self.window is None else diagonal - self.window
         end = diagonal if self.causal else torch.full_like(diagonal, keys)

@@ -110,7 +110,7 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
 
 
 def takes_few_path(x: Tensor, load: float) -> bool:
-    return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 4
+    return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 1.5
 
 
 def sort_routes(indices: Tensor, experts: int, tile_rows: int, extra_rows: int = 0) -> Routes:

@@ -74,7 +74,11 @@ def reference_draft(head, stock, text):
 def test_drafts_are_the_packages_round_after_round(model, stock, drafts, route, monkeypatch):
     """A random head is never right, so the loop is given drafts that are right for a chosen number of tokens."""
     head, ids, settings = random_head(), tokens(1, 37), GREEDY | {"max_new_tokens": 48}
-    plain, right, draft = stock.generate(ids, **settings), iter([7, 3, 0, 0, 0, 0, 1, 2, 1] + [7] * 9), ours.DFlash.draft
+    plain, right, draft = (
+        stock.generate(ids, **settings),
+        iter([7, 3, 0, 0, 0, 0, 1, 2, 1] + [7] * 9),
+        ours.DFlash.draft,
+    )
 
     def steered(self, text, count):
         draft(self, text, count)
