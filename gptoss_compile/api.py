@@ -75,7 +75,6 @@ def optimize(
         override(module, "_apply", weights.move)
     if isinstance(outer, GptOssForCausalLM):
         generation.install(outer)
-        override(outer, "forward", runtime.causal_lm_forward)
     runtime.cover_model(backbone, state, getattr(outer, "lm_head", None))
 
     for note in (FP16 if backbone.dtype == torch.float16 else "", why_no_kernels(backbone.device), quantizer.summary()):

@@ -5,6 +5,7 @@ import types
 from typing import Any
 
 from . import weights
+from .generation import forward
 from .runtime import model
 from .weights import experts, saving
 
@@ -15,7 +16,7 @@ def _adapted_forward(module: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
 
 MOVED: dict[str, dict[str, Any]] = {
     "forward": {"forward": model.forward},
-    "loss": {"forward": model.causal_lm_forward},
+    "loss": {"forward": forward.forward},
     "adapters": {"_forward": _adapted_forward},
     "saving": {"save_pretrained": saving.save_pretrained},
 }

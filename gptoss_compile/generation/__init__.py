@@ -10,7 +10,7 @@ from transformers.generation import GenerationConfig, GenerationMode
 
 from ..hf.overrides import override
 from ..state import required_state
-from . import batching, dflash, loop, request
+from . import batching, dflash, forward, loop, request
 from .answer import Answer, has_user_code
 from .decoder import Decoder
 from .drafts import drafter_for
@@ -22,6 +22,7 @@ NOT_FOR_THE_MODEL = {"synced_gpus", "streamer", "inputs_tensor", "assistant_mode
 
 
 def install(model: Any) -> None:
+    override(model, "forward", forward.forward)
     override(model, "generate", _generate)
     override(model, "_extract_generation_mode_kwargs", _keep_streamer)
     override(model, "_valid_auto_compile_criteria", _never_compile_again)

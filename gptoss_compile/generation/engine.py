@@ -9,6 +9,7 @@ from transformers import GenerationMixin, GptOssForCausalLM
 
 from ..compile import kinds
 from ..compile.graphs import Input
+from ..compile.stand_in import parts_of
 from ..compile.units import Bound
 from ..hf import user_code
 from ..hf.backbone import LAYER_KINDS, windows
@@ -26,6 +27,10 @@ Taps = tuple[int, ...]  # The numbers of layers, other than the last, whose outp
 
 class NeedsStockLoop(Exception):
     """The message completes "stock's loop, because ..."."""
+
+
+class NotCaptured(Exception):
+    """There is no CUDA graph for a call that may only replay one."""
 
 
 def require(condition: Any, reason: str) -> None:
@@ -102,6 +107,11 @@ class Engine:
         self.state.log.ran[unit.path] = bound.outcomes  # type: ignore[union-attr]
         return bound
 
+    def memory(self) -> list[Any]:
+        """The storage of every weight. It outlives a weight that is given other data."""
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        return [part.untyped_storage() for tensor in tensors for part in parts_of(tensor)]
+
     def is_current(self) -> bool:
         try:
             return Engine(self.model, self.state).identity == self.identity
@@ -128,11 +138,19 @@ class Engine:
         return [logits, torch.cat([tapped[n][0] for n in taps], 1)] if taps else [logits]
 
     def run(
-        self, batch: Batch, ids: Tensor, positions: Numbers, keep: Numbers | None = None, taps: Taps = ()
+        self,
+        batch: Batch,
+        ids: Tensor,
+        positions: Numbers,
+        keep: Numbers | None = None,
+        taps: Taps = (),
+        captured: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """`logits` over resident layers, whose length it leaves as it is, and states [T, len(taps) * hidden size]."""
         tokens, kept = len(ids), () if keep is None else (keep,)
         if not (self.capturable and can_replay(tokens)):
+            if captured:
+                raise NotCaptured
             on_device = [upload(numbers, self.like.device) for numbers in (positions, *kept)]
             wanted = on_device[1] if kept else None
             results = self.logits(
@@ -150,6 +168,9 @@ class Engine:
         numbers = torch.from_numpy(batch.numbers(size, positions, positions[:1].repeat(size - tokens), *kept))
         inputs = [ids, numbers.pin_memory() if self.like.is_cuda else numbers]
         key = self.identity, form, len(numbers), taps
-        results = replays_of(self.state, self.like.device).run(key, body, inputs, [size, len(numbers)])
+        graphs = replays_of(self.state, self.like.device)
+        if captured and not graphs.is_captured(key):
+            raise NotCaptured
+        results = graphs.run(key, body, inputs, [size, len(numbers)])
         logits = results[0]
         return logits if kept or size == tokens else logits[:tokens], results[1][:tokens] if taps else None

@@ -1,4 +1,4 @@
-"""The forwards of the backbone and of the causal LM. Both run the stock code, with the arguments set up for ours."""
+"""The backbone's forward: the stock code, with the arguments set up for ours."""
 
 import inspect
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from ..hf.overrides import is_inherited
 from ..passes.stock import ATTENTION_IMPLEMENTATION
 from ..state import State, state_of
 from ..weights import experts as weights
-from . import loss, parts
+from . import parts
 from .attention import cache_of
 from .call import Call
 from .cover import UNIT, as_stock, cover, stands_aside
@@ -37,11 +37,15 @@ def _cover_end(module: Any, state: State, path: str, kind: type) -> None:
         raise NotFusedError(f"invariant=True cannot be kept: {path} is a {type(module).__name__}")
 
 
+def cover_head(head: Any, state: State) -> None:
+    _cover_end(head, state, "lm_head", torch.nn.Linear)
+
+
 def cover_model(backbone: Any, state: State, head: Any = None) -> None:
     """Before each call, since modules may have been replaced."""
     cover_layers(backbone, state)
     _cover_end(backbone.norm, state, "norm", gpt_oss.GptOssRMSNorm)
-    _cover_end(head, state, "lm_head", torch.nn.Linear)
+    cover_head(head, state)
 
 
 def stock_behaviour(backbone: Any) -> Any:
@@ -114,17 +118,6 @@ def forward(backbone: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any)
     if state is None or (torch.compiler.is_exporting() if torch.compiler.is_dynamo_compiling() else stands_aside()):
         return stock(*args, **kwargs)
     return _forward(backbone, state, stock, args, kwargs)
-
-
-def causal_lm_forward(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if stands_aside() or (state := state_of(model.model)) is None:
-        return stock(*args, **kwargs)
-    _cover_end(model.lm_head, state, "lm_head", torch.nn.Linear)
-    with state.log.call():
-        labels = kwargs.get("labels", args[5] if len(args) > 5 else None)
-        if state.options.loss_only and model.training and labels is not None:
-            return loss.forward(model, stock, *args, **kwargs)
-        return stock(*args, **kwargs)
 
 
 def forget(backbone: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

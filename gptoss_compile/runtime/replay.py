@@ -93,6 +93,9 @@ class Replays:
                 self.log.warn_once(f"a call runs without a CUDA graph, since its capture failed: {first_line(error)}")
         return entry.replay
 
+    def is_captured(self, key: Any) -> bool:
+        return bool((entry := self.entries.get(key)) and entry.replay)
+
     def run(self, key: Any, body: Body, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         """`body` of the inputs, each lengthened to its size with leftovers. `key` stands for all else that it reads.
 

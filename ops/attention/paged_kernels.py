@@ -191,7 +191,7 @@ def tiles(q: Tensor, length: int, invariant: bool) -> tuple[int, int, int]:
     rows = SMALLEST_DOT if short and not invariant else 64
     if q.dtype == torch.float32 or not target_of(q.device).hopper:
         return rows, 32, 2
-    return (rows, 128, 2) if rows < 64 and length and q.shape[3] <= 64 else (rows, 64, 3)
+    return rows, 64, 3
 
 
 def _shape(heads: int, k: Tensor, slots: Slots | None, *tile: int | str) -> Shape:

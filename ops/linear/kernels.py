@@ -26,7 +26,6 @@ class Tiles:
     depth: int
     warps: int
     stages: int
-    prefetch: bool = False  # A program asks for its weights to be brought into L2 while the kernel before it runs.
     precision: str = "ieee"
     ptx: bool = True
     rank: int = 0
@@ -64,7 +63,7 @@ def projection_tiles(x: Tensor, layers: Sequence[Dense], invariant: bool) -> Til
         return Tiles(256, 128, 64, 8, 3)
     if large or tokens > 64:
         return Tiles(block, 64, 128, 4, 4)
-    return Tiles(16, 16, 256, 2, 5, True) if block == 16 else Tiles(64, 32, 128, 4, 5, True)
+    return Tiles(16, 64, 256, 4, 4) if block == 16 else Tiles(64, 64, 128, 4, 5)
 
 
 def _prepared(x: Tensor, layers: Sequence[Dense]) -> tuple[list[Layer], int]:

@@ -138,12 +138,6 @@ def _project(
     row = _row(tl.arange(0, TILES.rows), first, last, GAP)
     bias = 0.0 if Bias is None else tl.load(Bias + row).to(tl.float32)[None, :]
     scales = 1.0 if Scales is None else tl.load(Scales + row).to(tl.float32)[None, :]
-    if TILES.prefetch:
-        prefetch(
-            Weight + first.to(tl.int64) * K, tl.minimum(TILES.rows // (2 if GAP else 1), last + 1 - first) * K, OVERLAP
-        )
-        if GAP:
-            prefetch(Weight + (first.to(tl.int64) + GAP) * K, TILES.rows // 2 * K, OVERLAP)
     if TILES.tokens == 1:
         total = _single(X, Weight + row * K, Gain, eps, K, TILES.depth, OVERLAP)
     elif TILES.tokens == COLUMNS:

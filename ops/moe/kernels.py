@@ -101,7 +101,7 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
     if x.dtype != torch.bfloat16 or not target_of(x.device).hopper:
         return ManyTiles(16, 0, 0, 64, 128, 4, 3) if load <= 16 else ManyTiles(64, 16, 16, 128, 64, 4, 2)
     if load <= 4:
-        return ManyTiles(16, 0, 0, 64, 256, 4, 3)
+        return ManyTiles(16, 0, 0, 128, 128, 4, 3) if load < 1 else ManyTiles(16, 0, 0, 128, 128, 8, 4)
     if load <= 16:
         return ManyTiles(32, 16, 0, 128, 128, 4, 3)
     if load <= 192:

@@ -1,6 +1,8 @@
 """A caller's own loop, with a `DynamicCache` that they also use in every other way."""
 
+import contextlib
 import copy
+import functools
 import pickle
 
 import pytest
@@ -61,6 +63,22 @@ def test_one_graph_serves_every_cache(replays):
             step = tokens(2, 1), each["attention_mask"]
             assert_same(*(m(*step, **{CACHE_ARGUMENT: c}).logits for m, c in zip((model, stock), own, strict=True)))
     assert len(replays) == 99
+
+
+@pytest.mark.oldest
+def test_a_step_that_ran_ahead_of_a_change_is_thrown_away(replays):
+    both, steps, results = pair(), tokens(24, 2)[..., None], []
+    for model in both:
+        cache, logits, head = model(tokens(2, 1) * 0 + 5)[CACHE_ARGUMENT], [], model.lm_head.weight
+        original, hook = head.data, functools.partial(model.model.norm.register_forward_hook, lambda _, __, x: -x)
+        for number, ids in enumerate(steps):
+            head.data = original.flip(0) if number in (4, 12, 13) else original
+            with hook() if number in (8, 20) else contextlib.nullcontext():
+                logits.append(model(ids, **{CACHE_ARGUMENT: cache}).logits)
+        results.append((logits, cache))
+    assert_same(results[0][0], results[1][0])
+    assert_same_cache(results[0][1], results[1][1])
+    assert len(replays) > 20
 
 
 def test_a_cache_passes_between_stock_gradients_and_inference_mode(route):
