@@ -85,7 +85,8 @@ def _context(device: torch.device) -> dict[str, object]:
     commit = subprocess.run(
         ["git", "describe", "--always", "--dirty"], capture_output=True, text=True, cwd=Path(__file__).parent
     )
-    installed = {found.name.lower().replace("_", "-"): found.version for found in importlib.metadata.distributions()}
+    on_path = reversed([*importlib.metadata.distributions()])  # The first of a name is the one that is imported.
+    installed = {found.name.lower().replace("_", "-"): found.version for found in on_path}
     return {
         "device": torch.cuda.get_device_name(device)
         if device.type == "cuda"

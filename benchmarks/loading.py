@@ -26,8 +26,7 @@ def _through_pipeline(model: Any, name: str, count: int) -> Figures:
     """The whole call, with tokenizing and prefill."""
     pipe, prompt = transformers.pipeline("text-generation", model, tokenizer=name), "A class definition is"
     (first_call,) = timings(lambda: pipe(prompt, max_new_tokens=30), model.device, 1)
-    pipe.generation_config.update(max_new_tokens=count, min_new_tokens=count)
-    times = timings(lambda: pipe(prompt), model.device)
+    times = timings(lambda: pipe(prompt, max_new_tokens=count, min_new_tokens=count), model.device)
     found = report(model)
     note = f"{found.kernels}; {found.loop}"
     return {"tok/s": [count / seconds for seconds in times], "s first call": first_call, "note": note}

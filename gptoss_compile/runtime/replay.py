@@ -57,6 +57,8 @@ class Replays:
         return buffer
 
     def _record(self, body: Callable[[], Any]) -> torch.cuda.CUDAGraph:
+        # A capture begins by taking a few bytes. If that failed, freeing the graph would abort the process.
+        torch.empty(1, device=self.device)
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self.pool and self.pool.pool(), capture_error_mode="thread_local")
         try:

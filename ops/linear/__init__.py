@@ -14,8 +14,8 @@ from ..library import private_op
 from ..target import has_kernels
 from . import steps
 from .reference import Dense
+from .steps import MOST_TOKENS
 
-MOST_TOKENS = 64
 MOST_RANK = 64
 
 

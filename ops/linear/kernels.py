@@ -57,8 +57,10 @@ def projection_tiles(x: Tensor, layers: Sequence[Dense], invariant: bool) -> Til
     block = 16 if tokens <= 16 else 64
     if torch.float32 in (x.dtype, weight.dtype) or not target.hopper:
         return Tiles(block, 32, 64, 4, 2, precision=dot_precision(x.dtype))
-    if invariant and weight.dtype == torch.int8:  # Widening them orders the inputs differently for each tile.
-        return Tiles(64, 64, 128, 4, 4)
+    if weight.dtype == torch.int8:
+        # From 64 rows Triton takes wgmma, and in 3.6 that gave wrong sums of widened weights. Widening also orders the
+        # inputs differently for each tile, so invariance keeps to one.
+        return Tiles(16, 16, 256, 2, 5) if block == 16 and not invariant else Tiles(64, 32, 128, 4, 5)
     if tokens > 256 and len(weight) > 64:
         return Tiles(256, 128, 64, 8, 3)
     if large or tokens > 64:

@@ -18,7 +18,10 @@ class Dense(NamedTuple):
     scaling: float = 0.0
 
     def widened(self, dtype: torch.dtype) -> Tensor:
-        return (self.weight if self.scales is None else self.weight * self.scales.float()[:, None]).to(dtype)
+        if self.scales is None:
+            return self.weight.to(dtype)
+        wide = self.weight.new_empty(self.weight.shape, dtype=dtype)  # A product in fp32 would take twice the memory.
+        return torch.mul(self.weight, self.scales.float()[:, None], out=wide)
 
 
 def reference(x: Tensor, layer: Dense) -> Tensor:

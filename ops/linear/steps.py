@@ -12,6 +12,8 @@ from ..target import has_kernels
 from . import reference
 from .reference import Dense
 
+MOST_TOKENS = 64  # For the kernels that only stream the weights.
+
 
 def _own_product(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, invariant: bool) -> Tensor:
     if not has_kernels(x):
@@ -45,7 +47,7 @@ class _Product(torch.autograd.Function):
 def _takes_own_product(x: Tensor, layer: Dense, invariant: bool) -> bool:
     """cuBLAS is a little faster than our kernel, but its order of summing changes with the number of rows."""
     if has_kernels(x):
-        return x.numel() > 0 and (invariant or layer.scales is not None)
+        return x.numel() > 0 and (invariant or (layer.scales is not None and x.numel() <= MOST_TOKENS * x.shape[-1]))
     return cpu.serves_dense(x, layer.weight, layer.bias)
 
 

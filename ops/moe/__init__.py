@@ -74,8 +74,11 @@ def _forward(
         from . import kernels
 
         return kernels.forward(x, indices, weights, experts, (first, second), residual, invariant)
-    with without_autocast(x):
-        out = (on_cpu.forward if cpu.serves(x) else reference.reference)(x, indices, weights, experts, (first, second))
+    if cpu.serves(x):
+        out = on_cpu.forward(x, indices, weights, experts, (first, second))
+    else:
+        with without_autocast(x):
+            out = reference.reference(x, indices, weights, experts, (first, second))
     return out if residual is None else out.add_(residual)
 
 

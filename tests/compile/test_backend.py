@@ -50,7 +50,9 @@ def test_a_forward_with_padding(model):
     )
 
 
-def test_gradients_under_checkpointing(model):
+def test_gradients_under_checkpointing(model, monkeypatch):
+    """Without this setting, stock's own checkpointing breaks the graph after transformers 5.17."""
+    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     model.train().gradient_checkpointing_enable()
     ids, sinks, found = tokens(2, 9), model.model.layers[0].self_attn.sinks, []
     for runner in (model, torch.compile(model, backend="gptoss")):

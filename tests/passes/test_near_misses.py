@@ -169,4 +169,4 @@ def test_a_pass_that_raises_is_undone(rewriter, monkeypatch):
     ) as caught:
         assert torch.equal(*(seeded(model, **inputs) for model in both))
     assert sum("gptoss_compile" in str(warning.message) for warning in caught) == 1
-    assert any(miss.pass_name == rewriter.name and "a fault of ours" in miss.reason for miss in report(both[0]).misses)
+    assert "it raised AttributeError: a fault of ours" in str(report(both[0]))

@@ -150,14 +150,16 @@ def test_qkv_rope_gradients(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tokens", [1, 5, 16, 64])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 64, 600])
 def test_real_width(tokens, kind):
     check_linear(draw("cuda", BF16, tokens, 4096), dense("cuda", BF16, 2880, 4096, kind))
     check_qkv(qkv_inputs("cuda", (tokens, 1), [kind] * 3, sizes=(2880, 64, 8, 64)))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "k", "kind"), [*((2880, 4096, kind) for kind in KINDS), (201088, 2880, "plain")])
+@pytest.mark.parametrize(
+    ("n", "k", "kind"), [*((2880, 4096, kind) for kind in KINDS), (512, 2880, "int8"), (201088, 2880, "plain")]
+)
 def test_invariant_linear(n, k, kind):
     x, layer = draw("cuda", BF16, 600, k), dense("cuda", BF16, n, k, kind)
     expected = ops._linear(x, *layer, 0.0, True)
