@@ -32,6 +32,7 @@ RECORDED = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 def _is_step(config: Any, ids: Any, named: dict[str, Any]) -> bool:
+    named = {name: value for name, value in named.items() if value is not None}  # peft passes every argument.
     if torch.is_grad_enabled() or not (named.keys() <= PLAIN and type(cache := cache_of(named)) is DynamicCache):
         return False
     if not (type(ids) is Tensor and ids.dtype == torch.int64 and ids.shape[1:] == (1,) and cache.get_seq_length()):

@@ -42,7 +42,8 @@ def attention_inputs(named: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor] | N
 
 
 def cache_of(named: dict[str, Any]) -> Any:
-    return named.get(CACHE_ARGUMENT, named.get("past_key_values"))
+    cache = named.get(CACHE_ARGUMENT)
+    return named.get("past_key_values") if cache is None else cache
 
 
 def why_stock_attention(module: Any, named: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from gptoss_compile.runtime.cache import Resident
-from helpers import DEVICE, assert_same, assert_same_cache, padded, pair, tokens
+from helpers import DEVICE, assert_same, assert_same_cache, padded, pair, tokens, with_lora
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -79,6 +79,15 @@ def test_a_step_that_ran_ahead_of_a_change_is_thrown_away(replays):
     assert_same(results[0][0], results[1][0])
     assert_same_cache(results[0][1], results[1][1])
     assert len(replays) > 20
+
+
+def test_a_step_through_peft_takes_the_whole_model_as_one_graph(replays):
+    both, steps, results = [with_lora(m, target_modules=["v_proj"]) for m in pair()], tokens(6, 1)[..., None], []
+    for model in both:
+        cache = DynamicCache(config=model.config)
+        results.append([model(input_ids=ids, **{CACHE_ARGUMENT: cache}).logits for ids in steps])
+    assert_same(*results)
+    assert len(replays) == 4 and "own loop" in both[0].get_base_model().model._gptoss_compile.kept
 
 
 def test_a_cache_passes_between_stock_gradients_and_inference_mode(route):
