@@ -31,7 +31,10 @@ class Watch:
         self.dicts += [vars(tensor) for tensor in tensors if hasattr(tensor, "__tensor_flatten__")]
         settings = [vars(module)[name] for module in filter(adapters.is_lora, modules) for name in adapters.SETTINGS]
         self.dicts += [each for each in settings if isinstance(each, dict)]
-        self.others = [*map(vars, set(map(type, modules))), *(each for each in settings if isinstance(each, list))]
+        self.others: list[Any] = [
+            *map(vars, set(map(type, modules))),
+            *(each for each in settings if isinstance(each, list)),
+        ]
         self.copies = [each.copy() for each in self.others]
         self.parts = [part for tensor in tensors for part in parts_of(tensor)]
         self.facts = self._facts()

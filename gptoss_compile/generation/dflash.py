@@ -129,4 +129,4 @@ class DFlash(Drafter):
         key = self.identity, rows, self.pool.shape, *((x.data_ptr(), x.dtype) for x in (self.pool, *self.weights))
         inputs, size = [states, upload(numbers, device)], self.pool.shape[4]
         graphs = replays_of(self.engine.state, device)
-        return graphs.run(key, lambda *static: [self._forward(*static, size)], inputs, [rows, len(numbers)])[0]
+        return graphs.run(key, lambda x, table: [self._forward(x, table, size)], inputs, [rows, len(numbers)])[0]
