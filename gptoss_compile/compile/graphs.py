@@ -104,7 +104,8 @@ def build(kind: Kind, module: nn.Module, mode: Mode, options: Options, observe: 
 
 
 def graph_for(kind: Kind, module: nn.Module, description: dict[str, Any], mode: Mode, options: Options) -> Graph:
-    stock_code = tuple(filter(callable, vars(modeling_gpt_oss).values()))
+    # A caller's own `torch.compile` leaves functions there, under names that start so.
+    stock_code = tuple(x for name, x in vars(modeling_gpt_oss).items() if callable(x) and not name.startswith("__"))
     chosen = options.disable, options.invariant, options.experts == "dense", options.dump_dir
     key = kind.name, tuple(description.items()), mode, chosen, stock_code
     if (graph := _graphs.pop(key, None)) is None:

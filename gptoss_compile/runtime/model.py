@@ -115,7 +115,9 @@ def _forward(backbone: Any, state: State, stock: Callable[..., Any], args: Any, 
 def forward(backbone: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Other compilers' graphs break around this."""
     state = state_of(backbone)
-    if state is None or (torch.compiler.is_exporting() if torch.compiler.is_dynamo_compiling() else stands_aside()):
+    # To torch 2.11's Dynamo `is_exporting()` is always true, and only that version's flag tells.
+    exports = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    if state is None or (exports if torch.compiler.is_dynamo_compiling() else stands_aside()):
         return stock(*args, **kwargs)
     return _forward(backbone, state, stock, args, kwargs)
 

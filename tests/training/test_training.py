@@ -57,14 +57,19 @@ def test_gradients(checkpointing, router_logits, route):
     assert sum("frozen" in str(warning.message) for warning in caught) == 1 and compiles(models[0]) == 1
 
 
+@pytest.mark.oldest
 def test_bf16_lora_gradients_meet_the_accuracy_rule():
+    """Over several batches: from one to the next, stock's error varies by more than the rule's margin."""
     stock = with_lora(stock_model(torch.bfloat16, num_experts_per_tok=6), target_modules=["q_proj", "v_proj"])
     stock.gradient_checkpointing_enable()
-    model, inputs = optimize(copy.deepcopy(stock), loss_only=True, strict=True), padded(60, 45, 50)
+    models = optimize(copy.deepcopy(stock), loss_only=True, strict=True), stock, copy.deepcopy(stock).float()
+    batches = [padded(60, 45, 50) for _ in range(8)]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "gptoss_compile")
-        found = [gradients(m, inputs, output_router_logits=True) for m in (model, stock, copy.deepcopy(stock).float())]
-    ours, theirs, exact = (torch.cat([g.flatten() for name, g in each.items() if name != "loss"]) for each in found)
+        found = [[gradients(model, inputs, output_router_logits=True) for inputs in batches] for model in models]
+    ours, theirs, exact = (
+        torch.cat([g.flatten() for batch in each for name, g in batch.items() if name != "loss"]) for each in found
+    )
     assert_accurate(ours.bfloat16(), theirs.bfloat16(), exact)
 
 
