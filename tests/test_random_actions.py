@@ -38,11 +38,20 @@ class World:
         inputs = self.prompts(draw)
         choices = [{}, {"do_sample": True}, {"num_beams": 2}, {"streamer": Collector()}, {"repetition_penalty": 1.3}]
         choices += [{"prompt_lookup_num_tokens": 3}] * (len(inputs["input_ids"]) == 1)
-        return seeded(self.model, **inputs, **draw.choice(choices), max_new_tokens=draw.choice([1, 5, 14]))
+        choices += [{"inputs_embeds": self.model.model.embed_tokens(inputs["input_ids"])}]
+        settings = draw.choice(choices) | {"return_dict_in_generate": True}
+        settings["output_hidden_states"] = draw.random() < 0.3 and "prompt_lookup_num_tokens" not in settings
+        result = seeded(self.model, **inputs, **settings, max_new_tokens=draw.choice([1, 5, 14]))
+        return result.sequences, result.hidden_states or ()
 
     def own_loop(self, draw):
         self.cache = self.cache or DynamicCache()
-        return [self.model(tokens(1, n), **{CACHE_ARGUMENT: self.cache}).logits for n in (draw.choice([1, 9]), 1, 1)]
+        settings, results = {CACHE_ARGUMENT: self.cache, "output_hidden_states": draw.random() < 0.3}, []
+        for ids in (tokens(1, draw.choice([1, 9])), tokens(1, 1), tokens(1, 1)):
+            mask = ids.new_ones(1, self.cache.get_seq_length() + ids.shape[1]) if draw.random() < 0.5 else None
+            outputs = self.model(ids, mask, **settings)
+            results.append((outputs.logits, outputs.hidden_states or ()))
+        return results
 
     def crop(self, draw):
         if self.cache and self.cache.get_seq_length() > 2:

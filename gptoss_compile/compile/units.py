@@ -110,7 +110,8 @@ class Unit:
     def bind(self, kind: Kind, module: nn.Module, inputs: tuple[Input, ...]) -> Bound | str:
         """The graph for the module as it is now, or why it must run as Python."""
         if self.watch is None or self.watch.changed():
-            self.known, self.obstacle, self.watch = {}, user_code.inside(module), Watch(module)
+            modules = list(module.modules())  # Its own hooks are not watched: they run outside its forward.
+            self.known, self.obstacle, self.watch = {}, user_code.inside(module), Watch(modules, modules[1:])
             self.packed = [p for p in module.parameters() if isinstance(p, Packed)]
             self.dtypes = {p.dtype for name, p in module.named_parameters() if "lora_" not in name}
         if self.obstacle:

@@ -4,6 +4,7 @@ Dynamo's guards would do that in a millisecond, which is too long to spend on ea
 """
 
 import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,22 +20,23 @@ _size = operator.attrgetter("nbytes")
 
 
 class Watch:
-    """The module's own hooks are left out: they run outside its forward."""
+    """Over these modules and not their children, and the hooks on `hooked`. `containers` are compared by value."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self.modules = modules = list(root.modules())
-        self.dicts = [vars(modeling_gpt_oss), *map(vars, modules)]
-        self.dicts += [own for module in modules for own in (module._modules, module._parameters, module._buffers)]
-        self.dicts += [vars(config) for module in modules if (config := real_config(module))]
-        self.dicts += [getattr(module, name) for module in modules[1:] for name in user_code.HOOKS]
-        tensors = [*root.parameters(), *root.buffers()]
-        self.dicts += [vars(tensor) for tensor in tensors if hasattr(tensor, "__tensor_flatten__")]
+    def __init__(
+        self, modules: Sequence[nn.Module], hooked: Iterable[nn.Module], containers: Iterable[Any] = ()
+    ) -> None:
+        dicts = [vars(modeling_gpt_oss), *map(vars, modules)]
+        dicts += [own for module in modules for own in (module._modules, module._parameters, module._buffers)]
+        dicts += [vars(config) for module in modules if (config := real_config(module))]
+        dicts += [getattr(module, name) for module in hooked for name in user_code.HOOKS]
+        tensors = [x for each in modules for x in (each._parameters | each._buffers).values() if x is not None]
+        dicts += [vars(tensor) for tensor in tensors if hasattr(tensor, "__tensor_flatten__")]
         settings = [vars(module)[name] for module in filter(adapters.is_lora, modules) for name in adapters.SETTINGS]
-        self.dicts += [each for each in settings if isinstance(each, dict)]
-        self.others: list[Any] = [
-            *map(vars, set(map(type, modules))),
-            *(each for each in settings if isinstance(each, list)),
-        ]
+        dicts += [each for each in settings if isinstance(each, dict)]
+        self.modules, self.dicts = modules, [*{id(each): each for each in dicts if each}.values()]
+        self.empty = [each for each in dicts if not each]  # Most are, and that is quicker to ask than a version.
+        self.others: list[Any] = [*map(vars, set(map(type, modules))), *containers]
+        self.others += [each for each in settings if isinstance(each, list)]
         self.copies = [each.copy() for each in self.others]
         self.parts = [part for tensor in tensors for part in parts_of(tensor)]
         self.facts = self._facts()
@@ -46,4 +48,4 @@ class Watch:
         return [layouts, *map(dict_version, self.dicts), *map(type, self.modules)]
 
     def changed(self) -> bool:
-        return self._facts() != self.facts or self.others != self.copies
+        return any(self.empty) or self._facts() != self.facts or self.others != self.copies

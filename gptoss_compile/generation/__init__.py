@@ -9,15 +9,19 @@ from torch import Tensor
 from transformers.generation import GenerationConfig, GenerationMode
 
 from ..hf.overrides import override
+from ..hf.user_code import runs_user_code
+from ..passes.stock import CACHE_ARGUMENT
 from ..state import required_state
 from . import batching, dflash, forward, loop, request
-from .answer import Answer, has_user_code
+from .answer import Answer
+from .conditions import NeedsStockLoop, require
 from .decoder import Decoder
 from .drafts import drafter_for
-from .engine import Engine, NeedsStockLoop, require
+from .engine import Engine
 from .sampler import Sampler
 from .speculation import Speculation
 
+INTERRUPTED = "the fast loop, until a callback or a hook changed the model or read the cache"
 NOT_FOR_THE_MODEL = {"synced_gpus", "streamer", "inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer"}
 
 
@@ -71,19 +75,22 @@ def _generate(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) 
 def _fast(model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, given: dict[str, Any]) -> Any:
     """The answer, or None if stock's loop must give it. `given` has that loop's other arguments."""
     state, arguments = required_state(model.model), {name: given[name] for name in given.keys() - NOT_FOR_THE_MODEL}
-    calls_back, streamer, drafter = has_user_code([*processors, *criteria]), given.get("streamer"), None
+    streamer, drafter = given.get("streamer"), None
     head = dflash.head_of(config, given.get("assistant_model"))
     try:
         engine, wanted = (
             Engine(model, state),
             request.read(model, ids, config, given.get("synced_gpus", False), arguments),
         )
-        require(not (calls_back and request.is_callers(wanted.cache)), "a processor or criterion may read the cache")
+        require(wanted.cache is arguments[CACHE_ARGUMENT] or not engine.cut, f"the cache is static, and {engine.cut}")
+        answer, sampler = Answer(wanted, criteria, config, streamer), Sampler(processors, config)
         if "inputs_tensor" in given:
             require(len(ids) == 1, "there are drafts for several rows")
+            require(not engine.cut, f"there are drafts, and {engine.cut}")
+            may_read = request.is_callers(wanted.cache) and any(map(runs_user_code, [*processors, *criteria]))
+            require(not may_read, "there are drafts, and a processor or criterion may read the cache")
             assistant = given.get("assistant_model")
             drafter = dflash.DFlash(head, engine, wanted.past) if head else drafter_for(config, assistant, given)
-        answer, sampler = Answer(wanted, criteria, config, streamer), Sampler(processors, config)
         decoder = Decoder(engine, wanted, answer.room, drafter)
     except NeedsStockLoop as reason:
         if head:
@@ -91,8 +98,10 @@ def _fast(model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, 
         state.log.loop = f"stock's loop, because {reason}"
         return None
     state.log.loop = "the fast loop, " + ("replaying a CUDA graph" if engine.capturable else "without a CUDA graph")
+    state.log.loop += f", cut where {engine.cut}" if engine.cut else ""
     speculation = Speculation(drafter, decoder, sampler, answer) if drafter else None
-    loop.run(decoder, sampler, answer, speculation, calls_back or streamer is not None)
+    loop.run(decoder, sampler, answer, speculation)
+    state.log.loop = state.log.loop if decoder.fast else INTERRUPTED
     state.log.loop += f", with {speculation}" if speculation else ""
     return answer.result()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import generation as stock
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..hf.user_code import is_library_function
+from ..hf.user_code import is_library_streamer, runs_user_code
 from ..passes.stock import CACHE_ARGUMENT
 from ..runtime.batch import Numbers
 from .request import Request
@@ -18,13 +18,8 @@ from .sampler import UNUSABLE
 
 NOT_FINITE = "cannot sample: the model's scores held NaN or infinity"
 ON_HOST = (stock.EosTokenCriteria, stock.MaxLengthCriteria)
-HOLDERS = (stock.LogitsProcessorList, stock.StoppingCriteriaList, stock.PrefixConstrainedLogitsProcessor)
+OUTPUTS = ("scores", "logits", "hidden_states")
 _side_stream = functools.cache(torch.cuda.Stream)
-
-
-def has_user_code(callbacks: Any) -> bool:
-    """Among processors or criteria."""
-    return not all(is_library_function(type(each).__call__) and not isinstance(each, HOLDERS) for each in callbacks)
 
 
 class Answer:
@@ -38,9 +33,8 @@ class Answer:
         self.others = stock.StoppingCriteriaList(c for c in criteria if type(c) not in ON_HOST)
         self.pad = int(config._pad_token_tensor) if any(hasattr(c, "eos_token_id") for c in criteria) else None
         self.ended, self.padded = np.zeros(len(request.given), bool), torch.empty(0)
-        wanted = {
-            name: config.return_dict_in_generate and getattr(config, f"output_{name}") for name in ("scores", "logits")
-        }
+        self.calls_back = any(map(runs_user_code, criteria)) or not (streamer is None or is_library_streamer(streamer))
+        wanted = {name: config.return_dict_in_generate and getattr(config, f"output_{name}") for name in OUTPUTS}
         self.kept: dict[str, Any] = {name: () if flag else None for name, flag in wanted.items()}
 
     @property
@@ -48,10 +42,10 @@ class Answer:
         """How many more tokens it may get."""
         return self.longest - self.sequences.shape[1]
 
-    def _keep(self, latest: dict[str, Tensor], rows: slice) -> None:
+    def _keep(self, latest: dict[str, Any], rows: slice) -> None:
         self.kept = {name: None if old is None else (*old, latest[name][rows]) for name, old in self.kept.items()}
 
-    def append(self, tokens: Tensor, marked: Tensor, **latest: Tensor) -> Tensor:
+    def append(self, tokens: Tensor, marked: Tensor, **latest: Any) -> Tensor:
         """On the device. Returns the tokens, with padding for the rows that have ended."""
         if len(self.padded):
             tokens, marked = (x.masked_fill(self.padded, self.pad) for x in (tokens, marked))  # type: ignore[arg-type]

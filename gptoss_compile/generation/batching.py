@@ -18,7 +18,8 @@ from ..hf.overrides import override
 from ..runtime.batch import Attend
 from ..runtime.warm_up import warm_up
 from ..state import required_state
-from .engine import Engine, NeedsStockLoop
+from .conditions import NeedsStockLoop, require
+from .engine import Engine
 from .paging import Layout
 
 ATTENTION = "paged|gptoss_flash"  # For a name with "flash" in it, the manager builds no masks and uses CUDA graphs.
@@ -98,6 +99,7 @@ def start(
     with state.log.call():
         try:
             engine = Engine(model.eval(), state)
+            require(not engine.cut, engine.cut)
         except NeedsStockLoop as reason:
             state.log.loop = f"continuous batching on stock's attention, because {reason}"
             state.log.warn_once(state.log.loop)

@@ -6,16 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..passes.stock import CACHE_ARGUMENT
 from ..runtime.batch import Batch, Numbers, table_of
 from ..runtime.cache import Resident, adopt, make_room
 from ..runtime.warm_up import warm_up
+from .conditions import NeedsStockLoop, require
 from .drafts import Drafter
-from .engine import Engine, require
-from .request import Request
+from .engine import Engine
+from .request import CONSUMED, Request
+from .step import Step, taps_for
 
 CHUNK = 8192  # Tokens of a prompt at a time. More would be little faster.
 BYTES_PER_WIDTH = 64  # A token's activations, for each unit of the hidden size.
+EMBEDDED = "inputs_embeds was passed"
 FIRST_ROOM = 1024  # New tokens that the cache has room for at first. It grows if an answer turns out longer.
 
 
@@ -32,32 +34,57 @@ def _chunk_size(engine: Engine, tokens: int) -> int:
 
 
 class Decoder:
-    """Making one raises `NeedsStockLoop`."""
+    """Making one raises `NeedsStockLoop`. Once it is not `fast`, it calls the model as stock's loop would."""
 
     def __init__(self, engine: Engine, request: Request, new_tokens: int, drafter: Drafter | None = None) -> None:
-        config, (rows, count) = engine.model.config, request.tokens.shape
-        shape, expected = (
-            (rows, config.num_key_value_heads, config.head_dim),
-            request.width + min(new_tokens, FIRST_ROOM),
-        )
-        layers = adopt(request.cache, engine.windows, shape, engine.like, count, expected)
-        require(layers, "the cache is offloaded, or does not match the model")
-        self.engine, self.request, self.layers = engine, request, layers or []
-        self.rows, self.length = np.arange(rows), request.past
-        self.drafter, self.taps = drafter, drafter.taps if drafter else ()
-        self.states: Tensor | None = None  # Of the latest tokens, until the drafter has them.
+        self.engine, self.request, self.drafter, self.fast = engine, request, drafter, True
+        self.rows, self.length = np.arange(len(request.given)), request.past
+        self.expected = request.width + min(new_tokens, FIRST_ROOM)
+        self.taps = taps_for(engine, request.arguments.get("output_hidden_states"))
+        self.hidden_states: tuple[Tensor, ...] | None = None  # Of the latest tokens, for the caller.
+        self.states: list[Tensor] = []  # Of the latest tokens, until the drafter has them.
+        self.layers: list[Any] = []
+        if (
+            reason := engine.cut
+            or (self.taps and "output_hidden_states is on")
+            or (request.tokens is None and EMBEDDED)
+        ):
+            require(not drafter, f"there are drafts, and {reason}")
+        else:
+            self.taps = drafter.taps if drafter else ()
+            require(self._adopt(request.positions.shape[1]), "the cache is offloaded, or does not match the model")
+
+    def _adopt(self, count: int) -> bool:
+        engine, config = self.engine, self.engine.model.config
+        shape = len(self.rows), config.num_key_value_heads, config.head_dim
+        self.layers = adopt(self.request.cache, engine.windows, shape, engine.like, count, self.expected) or []
+        return bool(self.layers)
 
     def _batch(self, rows: Numbers, past: Any, counts: Numbers) -> Batch:
         table, engine = table_of(rows, past, counts, self.request.padding[rows]), self.engine
         length = int(counts[0]) if (counts == counts[0]).all() else 0
         return Batch(table, length, self.layers, engine.like, engine.state.options.invariant)
 
-    def prefill(self, steps: tuple[int, ...] = (1,)) -> Tensor:
-        """The logits [B, vocabulary] after the prompts. Their real tokens lie end to end, so padding costs nothing.
+    def _taken(self, outputs: Any) -> Tensor:
+        """A copy of the model's last logits, since a hook may have kept them and processors write in place."""
+        self.hidden_states = outputs.hidden_states
+        return outputs.logits[:, -1].clone()
 
-        `steps` are the numbers of tokens that will follow at a time, whose kernels compile along with the prompts'.
-        """
+    def prefill(self, config: Any, steps: tuple[int, ...]) -> Tensor:
+        """The logits [B, vocabulary] after the prompts. `steps` are the numbers of tokens that follow at a time."""
+        if self.layers:
+            return self._prefill_unpadded(steps)
+        request, engine = self.request, self.engine  # Someone sees the states, and so those of the padding too.
+        shapes = [request.positions.shape, (len(self.rows), 1)]
+        warm_up(engine.model.model, engine.state, engine.like, shapes, True, engine.model.lm_head)
+        logits = self._taken(engine.model._prefill(request.given, config, dict(request.arguments)))
+        self.length, self.fast = request.width, self._adopt(1)
+        return logits
+
+    def _prefill_unpadded(self, steps: tuple[int, ...]) -> Tensor:
+        """The real tokens lie end to end, so padding costs nothing. The steps' kernels compile along with theirs."""
         request, engine = self.request, self.engine
+        assert request.tokens is not None
         real = np.arange(request.past, request.width) >= request.padding[:, None]
         tokens, positions, ends, logits = request.tokens[real], request.positions[real], real.sum(1).cumsum(), []
         size, rows = _chunk_size(engine, len(tokens)), len(ends)
@@ -68,7 +95,7 @@ class Decoder:
             (some,) = np.diff(edges).nonzero()
             batch = self._batch(some, (request.width - ends + edges[:-1])[some], np.diff(edges)[some])
             keep = ends[(start < ends) & (ends <= start + size)] - start - 1
-            found, self.states = engine.run(
+            found, *self.states = engine.run(
                 batch, torch.from_numpy(tokens[chunk]), positions[chunk], keep if len(keep) else some[:1] * 0, self.taps
             )
             self._pass_states(size)
@@ -79,19 +106,21 @@ class Decoder:
     def _positions(self, count: int) -> Numbers:
         return self.request.positions[:, -1:] + (self.length - self.request.width + 1) + np.arange(count)
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """The logits [B * n, vocabulary] for tokens [B, n]. The cache counts them only once they are `advance`d."""
+    def _run(self, tokens: Tensor) -> Step:
         count = tokens.shape[1]
         make_room(self.layers, self.length + count)
         batch = self._batch(self.rows, self.length, np.full(len(tokens), count))
         ids, positions = tokens.reshape(-1).long(), self._positions(count).ravel()
-        logits, self.states = self.engine.run(batch, ids, positions, taps=self.taps)
+        return Step(self.engine, batch, self.engine.run(batch, ids, positions, taps=self.taps))
+
+    def try_out(self, tokens: Tensor) -> Tensor:
+        """The logits [n, vocabulary] for tokens [1, n]. The cache counts them only once they are `advance`d."""
+        logits, *self.states = self._run(tokens).results
         return logits
 
     def _pass_states(self, count: int) -> None:
-        if self.drafter and self.states is not None:
-            self.drafter.read(self.states[:count])
-            self.states = None
+        if self.drafter and self.states:
+            self.drafter.read(self.states.pop()[:count])
 
     def advance(self, count: int) -> None:
         self._pass_states(count)
@@ -99,16 +128,46 @@ class Decoder:
         for layer in self.layers:
             layer.advance(count)
 
-    def is_current(self) -> bool:
-        """Whether a callback has left the model and the cache alone."""
-        untouched = all(isinstance(layer, Resident) and layer.length == self.length for layer in self.layers)
-        return untouched and self.engine.is_current()
+    def _is_resident(self) -> bool:
+        """User code may have read or changed the cache."""
+        return all(isinstance(layer, Resident) and layer.length == self.length for layer in self.layers)
 
-    def call_model(self, tokens: Tensor) -> Tensor:
-        """`step` and `advance` for one token, as stock's loop would call the model."""
+    def check(self) -> None:
+        """After user code has run."""
+        before, self.fast = self.engine, self.fast and self._is_resident()
+        try:
+            self.engine = before.renewed() if self.fast else before
+        except NeedsStockLoop:
+            self.fast = False
+        self.fast &= self.engine.identity == before.identity
+
+    def start(self, tokens: Tensor) -> Step | None:
+        """A step of tokens [B, 1], which leaves no trace unless it is finished. It may come before the `check`."""
+        return self._run(tokens) if self.fast and self._is_resident() else None
+
+    def _mask(self) -> Tensor:
+        return torch.from_numpy(np.arange(self.length) >= self.request.padding[:, None])
+
+    def finish(self, tokens: Tensor, started: Step | None) -> Tensor:
+        """The logits [B, vocabulary] after these tokens."""
+        if not self.fast:
+            return self._call_model(tokens)
+        step = started or self._run(tokens)
+        if self.drafter:
+            logits, *self.states = step.results
+            self.advance(1)
+            return logits
+        self.length += 1
+        if not self.engine.cut:
+            logits, self.hidden_states = step.finish(None, {})
+            return logits[:, -1]
+        arguments = {name: value for name, value in self.request.arguments.items() if name not in CONSUMED}
+        return step.finish(self._mask() if self.request.padding.any() else None, arguments)[0][:, -1].clone()
+
+    def _call_model(self, tokens: Tensor) -> Tensor:
         positions, device = torch.from_numpy(self._positions(1)), self.engine.like.device
         self.length += 1
-        mask = torch.from_numpy(np.arange(self.length) >= self.request.padding[:, None]).long()
-        inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
-        settings = {CACHE_ARGUMENT: self.request.cache, "use_cache": True, "return_dict": True}
-        return self.engine.model(**{name: x.to(device) for name, x in inputs.items()}, **settings).logits[:, -1]
+        inputs = {"input_ids": tokens, "attention_mask": self._mask().long(), "position_ids": positions}
+        arguments = self.request.arguments | {name: x.to(device) for name, x in inputs.items()}
+        arguments.pop("inputs_embeds", None)
+        return self._taken(self.engine.model(**arguments, return_dict=True))

@@ -76,7 +76,7 @@ class DFlash(Drafter):
     def __init__(self, head: Any, engine: Engine, past: int) -> None:
         _check(head, engine)
         config, self.head, self.engine = head.config, head, engine
-        self.most, self.taps = head.block_size - 1, tuple(head.target_layer_ids)
+        self.most, self.taps = head.block_size - 1, tuple(layer + 1 for layer in head.target_layer_ids)
         self.scale = (vars(config) | getattr(config, "dflash_config", {})).get("input_embedding_scale", 1.0)
         shape = len(head.layers), 2, 1, config.num_key_value_heads, 0, head.layers[0].self_attn.head_dim
         self.pool, self.length, self.unread = engine.like.new_zeros(shape, dtype=head.dtype), 0, list[Tensor]()

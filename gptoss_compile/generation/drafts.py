@@ -9,12 +9,12 @@ from transformers import DynamicCache
 from ..hf.backbone import LAYER_KINDS
 from ..passes.stock import CACHE_ARGUMENT
 from ..runtime.batch import Numbers
-from .engine import require
+from .conditions import require
 
 
 class Drafter:
     most: int  # Tokens in a draft.
-    taps: tuple[int, ...] = ()  # The model's layers whose output it `read`s.
+    taps: tuple[int, ...] = ()  # The model's hidden states that it `read`s.
 
     def read(self, states: torch.Tensor) -> None:
         """Given [tokens, len(taps) * hidden size] for each token of the text that the model has taken, in order."""

@@ -1,73 +1,44 @@
-"""The whole model as one function, from tokens to logits, for a model with no user code in it."""
+"""The model as one function, from tokens to logits, or to where the first user code runs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, GptOssForCausalLM
 
 from ..compile import kinds
 from ..compile.graphs import Input
-from ..compile.stand_in import parts_of
 from ..compile.units import Bound
+from ..compile.watch import Watch
 from ..hf import user_code
-from ..hf.backbone import LAYER_KINDS, windows
-from ..passes.stock import ATTENTION_IMPLEMENTATION
+from ..hf.backbone import windows
 from ..runtime.batch import Attend, Batch, Numbers, upload
 from ..runtime.cover import UNIT, stands_aside
 from ..runtime.layers import bind_run
 from ..runtime.model import cover_model, stock_behaviour
 from ..runtime.replay import bucket, can_replay, replays_of
 from ..state import State
+from .conditions import NeedsStockLoop, check_around_layers, require
 
-STOCK_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill", "_sample")
-Taps = tuple[int, ...]  # The numbers of layers, other than the last, whose output is wanted.
-
-
-class NeedsStockLoop(Exception):
-    """The message completes "stock's loop, because ..."."""
+Taps = tuple[int, ...]  # Of transformers' hidden states: 0 is the embedding, and the last is after the final norm.
 
 
 class NotCaptured(Exception):
     """There is no CUDA graph for a call that may only replay one."""
 
 
-def require(condition: Any, reason: str) -> None:
-    if not condition:
-        raise NeedsStockLoop(reason)
+def _cut(model: Any, number: int) -> str:
+    """What keeps the graph from going on after `number` layers, or ""."""
+    if number < len(layers := model.model.layers):
+        found = user_code.around(layers[number]) or "does not run as one graph, or not in its own place"
+        return f"model.layers.{number} {found}"
+    ends = {"model.norm": model.model.norm, "lm_head": model.lm_head}
+    return next((f"{name} {found}" for name, module in ends.items() if (found := user_code.around(module))), "")
 
 
-def _is_lora_wrapper(model: Any, name: str) -> bool:
-    """peft wraps a step while it generates, and adds inputs there only for prompt learning."""
-    config = getattr(getattr(getattr(model, name), "__self__", None), "active_peft_config", None)
-    return config is not None and not config.is_prompt_learning
-
-
-def _check_around_layers(model: Any) -> None:
-    backbone, config = model.model, model.config
-    require(not stands_aside(), "the stock code was asked for")
-    require(not any(user_code.GLOBAL_HOOKS), "there are global module hooks")
-    modules = {"the model": model, "model": backbone, "lm_head": model.lm_head}
-    modules |= {f"model.{name}": getattr(backbone, name) for name in ("embed_tokens", "rotary_emb", "norm")}
-    for name, module in modules.items():
-        require(not (found := user_code.around(module)), f"{name} {found}")
-    for name in ("embed_tokens", "rotary_emb"):
-        require(not (found := user_code.inside(getattr(backbone, name))), f"in model.{name}, {found}")
-    for name in STOCK_STEPS:
-        method = getattr(getattr(model, name), "__func__", None)
-        plain = method is getattr(GenerationMixin, name) and user_code.is_library_function(method)
-        require(plain or _is_lora_wrapper(model, name), f"{name} is overridden")
-    require(
-        type(model).forward is GptOssForCausalLM.forward and stock_behaviour(backbone), "the forward is not stock's"
-    )
-    require(not (model.training and model.is_gradient_checkpointing), "gradient checkpointing turns the cache off")
-    require(getattr(config, "is_causal", True), "the model is not causal")
-    require(config._attn_implementation == ATTENTION_IMPLEMENTATION, "another attention implementation was set")
-    require(set(config.layer_types) <= set(LAYER_KINDS), "the model has layers of an unknown type")
-    require(len(config.layer_types) >= len(backbone.layers) > 0, "the layers and their types differ in number")
-    rope = backbone.rotary_emb.rope_type
-    require("dynamic" not in rope and rope != "longrope", "the rotary frequencies change with the length")
+def _modes(device: torch.device) -> tuple[Any, ...]:
+    return stands_aside(), torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
 
 
 class Engine:
@@ -76,28 +47,32 @@ class Engine:
     def __init__(self, model: Any, state: State) -> None:
         backbone, config = model.model, model.config
         cover_model(backbone, state, model.lm_head)
-        _check_around_layers(model)
+        check_around_layers(model)
         self.model, self.state, self.windows = model, state, windows(config)[: len(backbone.layers)]
         self.like = backbone.embed_tokens.weight.new_empty(0)
         hidden = Input(self.like.dtype, 3, backbone.embed_tokens.weight.shape[1], self.like.device)
         angles = hidden._replace(width=len(backbone.rotary_emb.inv_freq))
         layers = list(backbone.layers)
         self.layers = bind_run(layers, 0, (hidden, angles, angles))
-        if (number := len(self.layers)) < len(layers):
-            found = user_code.around(layers[number]) or "does not run as one graph, or not in its own place"
-            raise NeedsStockLoop(f"model.layers.{number} {found}")
+        self.cut, self.flags = _cut(model, len(self.layers)), stock_behaviour(backbone).flags
         self.norm, self.head = (
             self._bind(kinds.NORM, backbone.norm, hidden),
             self._bind(kinds.HEAD, model.lm_head, hidden),
         )
         bounds, rotary = (*self.layers, self.norm, self.head), backbone.rotary_emb
         require(not any(bound.autocasts for bound in bounds), "autocast changes the model's dtype")
-        self.capturable, self.prunes = (
-            all(bound.capturable for bound in bounds),
-            self.layers[-1].graph.fused("last_layer"),
-        )
+        self.capturable = all(bound.capturable for bound in bounds)
         ends = [(x.data_ptr(), x.stride(), x.dtype) for x in (backbone.embed_tokens.weight, rotary.inv_freq)]
-        self.identity = repr((ends, rotary.attention_scaling, self.windows)), *(bound.identity for bound in bounds)
+        between = repr((ends, rotary.attention_scaling, self.windows, bool(self.cut)))
+        self.identity = between, *(bound.identity for bound in bounds)
+
+        called = [*layers[: len(self.layers) + 1], backbone.norm, model.lm_head]
+        units = [unit for module in called if (unit := vars(module).get(UNIT)) and unit.watch]
+        around = [model, backbone, backbone.embed_tokens, rotary, backbone.layers]
+        self.watches = [Watch(around, around + called, [config.layer_types, *user_code.GLOBAL_HOOKS])]
+        self.watches += [unit.watch for unit in units]
+        self.modes = _modes(self.like.device)
+        self.ran = {unit.path: state.log.ran[unit.path] for unit in units if unit.path in state.log.ran}
 
     def _bind(self, kind: kinds.Kind, module: Any, hidden: Input) -> Bound:
         unit = vars(module).get(UNIT)
@@ -107,34 +82,43 @@ class Engine:
         self.state.log.ran[unit.path] = bound.outcomes  # type: ignore[union-attr]
         return bound
 
-    def memory(self) -> list[Any]:
-        """The storage of every weight. It outlives a weight that is given other data."""
-        tensors = (*self.model.parameters(), *self.model.buffers())
-        return [part.untyped_storage() for tensor in tensors for part in parts_of(tensor)]
+    def renewed(self) -> "Engine":
+        """Itself if nothing has changed, which is quick to see. Raises `NeedsStockLoop`."""
+        if any(map(Watch.changed, self.watches)) or self.modes != _modes(self.like.device):
+            return Engine(self.model, self.state).held()
+        self.state.log.ran |= self.ran
+        return self
 
-    def is_current(self) -> bool:
-        try:
-            return Engine(self.model, self.state).identity == self.identity
-        except NeedsStockLoop:
-            return False
+    @functools.cached_property
+    def _memory(self) -> list[Any]:
+        return [part.untyped_storage() for watch in self.watches for part in watch.parts]
+
+    def held(self) -> "Engine":
+        """Its weights' memory then outlives them, so that its graph may run before it is known to be current."""
+        _ = self._memory
+        return self
 
     def logits(
         self, ids: Tensor, positions: Tensor, attend: Callable[[int], Attend], keep: Tensor | None, taps: Taps = ()
     ) -> list[Tensor]:
         """For tokens [T], the logits [T or len(keep), vocabulary]. `attend` is given a layer's number.
 
-        With `taps`, those layers' outputs [T, len(taps) * hidden size] follow them.
+        With `taps`, those states [T, len(taps) * hidden size] follow them. If the graph is `cut`, the results are what
+        the next layer takes instead: the hidden states, cos, sin and the positions.
         """
-        backbone, last, tapped = self.model.model, len(self.layers) - 1, {}
+        backbone, last = self.model.model, len(self.layers) - 1
         hidden = backbone.embed_tokens.forward(ids[None])
-        angles = backbone.rotary_emb.forward(hidden, positions[None])
+        angles, tapped = backbone.rotary_emb.forward(hidden, positions[None]), {0: hidden}
         for index, layer in enumerate(self.layers):
             hidden = layer(hidden, *angles, attend(index), keep if index == last else None)[0]
-            if index in taps:
-                tapped[index] = hidden
-        if keep is not None and not self.prunes:
+            if index + 1 in taps:
+                tapped[index + 1] = hidden
+        if self.cut:
+            return [hidden[0], angles[0][0], angles[1][0], positions.clone()]
+        if keep is not None and not self.layers[-1].graph.fused("last_layer"):
             hidden = hidden.index_select(1, keep)
-        logits = self.head(self.norm(hidden)[0])[0][0]
+        tapped[last + 1] = hidden = self.norm(hidden)[0]
+        logits = self.head(hidden)[0][0]
         return [logits, torch.cat([tapped[n][0] for n in taps], 1)] if taps else [logits]
 
     def run(
@@ -145,18 +129,17 @@ class Engine:
         keep: Numbers | None = None,
         taps: Taps = (),
         captured: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        """`logits` over resident layers, whose length it leaves as it is, and states [T, len(taps) * hidden size]."""
+    ) -> list[Tensor]:
+        """`logits` over resident layers, whose length it leaves as it is."""
         tokens, kept = len(ids), () if keep is None else (keep,)
         if not (self.capturable and can_replay(tokens)):
             if captured:
                 raise NotCaptured
             on_device = [upload(numbers, self.like.device) for numbers in (positions, *kept)]
             wanted = on_device[1] if kept else None
-            results = self.logits(
+            return self.logits(
                 ids.to(self.like.device), on_device[0], lambda n: batch.attend(n, self.windows[n]), wanted, taps
             )
-            return results[0], results[1] if taps else None
         form = length, size, *_ = batch.form(bucket(tokens))
 
         def body(ids: Tensor, numbers: Tensor) -> list[Tensor]:
@@ -172,5 +155,4 @@ class Engine:
         if captured and not graphs.is_captured(key):
             raise NotCaptured
         results = graphs.run(key, body, inputs, [size, len(numbers)])
-        logits = results[0]
-        return logits if kept or size == tokens else logits[:tokens], results[1][:tokens] if taps else None
+        return results if size == tokens else [x if kept and x is results[0] else x[:tokens] for x in results]

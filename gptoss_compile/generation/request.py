@@ -9,9 +9,10 @@ from transformers import DynamicCache
 
 from ..passes.stock import CACHE_ARGUMENT
 from ..runtime.batch import Numbers
-from .engine import require
+from .conditions import require
 
-UNDERSTOOD = {"attention_mask", "position_ids", CACHE_ARGUMENT, "use_cache", "logits_to_keep"}
+CONSUMED = {"attention_mask", "position_ids", "inputs_embeds", "logits_to_keep"}  # Stock gives the layers the rest.
+UNDERSTOOD = CONSUMED | {CACHE_ARGUMENT, "use_cache", "output_hidden_states"}
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,16 @@ class Request:
     """Rows are left-padded to one width, and the first `past` columns are in `cache`."""
 
     given: Tensor  # The token ids as passed, which the result starts with.
-    tokens: Numbers  # [B, width - past]
+    tokens: Numbers | None  # [B, width - past], unless the prompts are embeddings.
     positions: Numbers  # [B, width - past]
     padding: Numbers  # [B]
     past: int
     cache: Any
+    arguments: dict[str, Any]  # For the model.
 
     @property
     def width(self) -> int:
-        return self.past + self.tokens.shape[1]
+        return self.past + self.positions.shape[1]
 
 
 def is_callers(cache: Any) -> bool:
@@ -47,26 +49,28 @@ def read(model: Any, input_ids: Tensor, config: Any, synced: bool, arguments: di
     require(not synced, "ranks generate in step")
     require(not config.is_assistant, "the model assists another")
     require(arguments.get("use_cache"), "use_cache is off")
-    for name in ("output_attentions", "output_hidden_states"):
-        require(not getattr(config, name), f"{name} is on")
+    require(not config.output_attentions, "output_attentions is on")
     for name, value in arguments.items():
         require(name in UNDERSTOOD or value is None or value is False, f"{name} was passed")
     if input_ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"input_ids must be int64 or int32, not {input_ids.dtype}")
 
-    (batch, given), cache = input_ids.shape, _cache(model, arguments.get(CACHE_ARGUMENT), config)
+    embeddings, cache = arguments.get("inputs_embeds"), _cache(model, arguments.get(CACHE_ARGUMENT), config)
+    batch, given = (input_ids if embeddings is None else embeddings).shape[:2]
     require(type(cache) is DynamicCache, f"the caller sees the {type(cache).__name__}")
     past, mask = cache.get_seq_length(), arguments.get("attention_mask")
     if mask is None:  # transformers 5.27 drops a mask of ones.
         mask = torch.ones(batch, getattr(config, "_mask_length", past + given), device="cpu")
     real = (mask != 0).cpu().numpy()
     width = real.shape[1]
-    require(batch and width > past and width in (given, past + given), "the mask, prompt and cache differ in length")
+    widths = (given, past + given) if embeddings is None else (given,)
+    require(batch and width > past and width in widths, "the mask, prompt and cache differ in length")
     require(real[:, -1].all() and (real[:, 1:] >= real[:, :-1]).all(), "the padding is not all on the left")
-    tokens, vocabulary = input_ids.cpu().long().numpy()[:, past - width :], model.get_input_embeddings().num_embeddings
-    if tokens.min() < 0 or tokens.max() >= vocabulary:
+    tokens = input_ids.cpu().long().numpy()[:, past - width :] if embeddings is None else None
+    vocabulary = model.get_input_embeddings().num_embeddings
+    if tokens is not None and (tokens.min() < 0 or tokens.max() >= vocabulary):
         raise IndexError(f"token ids must be from 0 to {vocabulary - 1}, not {tokens.min()} to {tokens.max()}")
     pad = config._pad_token_tensor
     require(batch == 1 or pad is None or 0 <= int(pad) < vocabulary, "the padding token is not in the vocabulary")
-    positions = arguments["position_ids"].cpu().long()[:, past - width :].expand(tokens.shape).numpy()
-    return Request(input_ids, tokens, positions, width - real.sum(1), past, cache)
+    positions = arguments["position_ids"].cpu().long()[:, past - width :].expand(batch, width - past).numpy()
+    return Request(input_ids, tokens, positions, width - real.sum(1), past, cache, arguments | {CACHE_ARGUMENT: cache})

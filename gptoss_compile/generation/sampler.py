@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import generation as stock
 
+from ..hf.user_code import runs_user_code
 from ..runtime.replay import capturing
 
 # These look at nothing but the scores of the candidates.
@@ -33,6 +34,7 @@ def _shortest(processor: Any) -> int:
 class Sampler:
     def __init__(self, processors: Any, config: Any) -> None:
         self.processors, self.samples = list(processors), bool(config.do_sample)
+        self.calls_back = any(map(runs_user_code, processors))
         keeps_scores = config.return_dict_in_generate and config.output_scores
         self.split, self.candidates = (
             _shortlist(self.processors) if self.samples and not keeps_scores else (len(processors), 0)

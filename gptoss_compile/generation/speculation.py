@@ -44,7 +44,7 @@ class Speculation:
         if not (draft := self.drafter.draft(self.text, min(self.length, answer.room - 1))):
             return False
         inputs = torch.tensor([[self.text[-1], *draft]], device="cpu")
-        logits = self.decoder.step(inputs).to(answer.sequences.device, torch.float32)
+        logits = self.decoder.try_out(inputs).to(answer.sequences.device, torch.float32)
         marked, scores = self.sampler.along(answer.sequences, inputs[:, 1:], logits)
         chosen = marked[:, 0].tolist()
         accepted = [*map(int.__eq__, chosen, draft), False].index(False)

@@ -16,6 +16,7 @@ WINDOW = 2
 class Behaviour(NamedTuple):
     known: bool  # Each layer gets the one before's result, under a causal mask with the padding and its window.
     packs: bool  # With no mask and no cache, a break in `position_ids` starts another document.
+    flags: tuple[str, ...] = ()  # The causal LM passes these to each layer as False, unless it is told otherwise.
 
 
 def windows(config: Any) -> list[int | None]:
@@ -24,8 +25,9 @@ def windows(config: Any) -> list[int | None]:
 
 
 class _Recording(torch.nn.Module):
-    def forward(self, hidden: Tensor, attention_mask: Tensor, **_: Any) -> Tensor:
+    def forward(self, hidden: Tensor, attention_mask: Tensor, use_cache: bool, **others: Any) -> Tensor:
         self.seen = attention_mask[0, 0] == 0
+        self.flags = tuple(name for name, value in others.items() if value is False)
         return hidden * 2 + 1
 
 
@@ -42,7 +44,7 @@ def _probe() -> Behaviour:
     known &= torch.equal(layers[0].seen, causal & real) and torch.equal(layers[1].seen, causal & near & real)
     model(ids, position_ids=column[None] % 3, use_cache=False)
     packs = torch.equal(layers[0].seen, causal & (column // 3 == column[:, None] // 3))
-    return Behaviour(known and (packs or torch.equal(layers[0].seen, causal)), packs)
+    return Behaviour(known and (packs or torch.equal(layers[0].seen, causal)), packs, layers[0].flags)
 
 
 @functools.cache

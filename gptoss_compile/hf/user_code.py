@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as every_module
+from transformers import LogitsProcessorList, PrefixConstrainedLogitsProcessor, StoppingCriteriaList
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from . import adapters
@@ -27,6 +28,7 @@ IDLE = (RECORDER, "make_inputs_require_grads", "make_inputs_require_grad")  # No
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(every_module, f"_global{name}") for name in HOOKS]
 TRL_WRAPPER = "add_fused_lm_head.<locals>._fused_forward"  # It passes on every call but trl's own.
+HOLDERS = (LogitsProcessorList, StoppingCriteriaList, PrefixConstrainedLogitsProcessor)  # Of other callbacks.
 _hooks_of = operator.attrgetter(*HOOKS)
 UNREAD = {"forward", "_apply", "extra_repr"}  # Of the methods that an instance may replace.
 
@@ -45,6 +47,17 @@ def is_library_code(code: CodeType | None) -> bool:
 def is_library_function(function: Any) -> bool:
     """By its file, since `functools.wraps` copies its module's name."""
     return is_library_code(getattr(function, "__code__", None))
+
+
+def runs_user_code(callback: Any) -> bool:
+    """Of a logits processor or a stopping criterion."""
+    return isinstance(callback, HOLDERS) or not is_library_function(type(callback).__call__)
+
+
+def is_library_streamer(streamer: Any) -> bool:
+    methods = [getattr(streamer, name) for name in ("put", "on_finalized_text") if hasattr(streamer, name)]
+    own = type(streamer).__module__.partition(".")[0] in LIBRARIES
+    return own and all(map(is_library_function, methods))
 
 
 def is_active(hooks: dict[int, Any]) -> bool:

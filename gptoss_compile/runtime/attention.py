@@ -47,8 +47,9 @@ def cache_of(named: dict[str, Any]) -> Any:
 
 
 def why_stock_attention(module: Any, named: dict[str, Any]) -> str:
-    config = module.config
-    if named.get("output_attentions", config.output_attentions):
+    config, mask = module.config, named.get("attention_mask")
+    usual = mask.call.recorded["output_attentions"] if type(mask) is Mask else config.output_attentions
+    if named.get("output_attentions", usual):
         return attention.WEIGHTS_WANTED
     if config._attn_implementation != ATTENTION_IMPLEMENTATION:
         return f"the attention implementation was set to {config._attn_implementation}"

@@ -18,6 +18,7 @@ from . import cache as caches
 from .batch import Attend, Batch, Numbers, columns_of, table_of, upload
 
 ops = torch.ops.gptoss
+RECORDED = ("output_hidden_states", "output_router_logits", "output_attentions")
 
 
 def _documents(positions: Tensor, rows: int) -> Numbers | None:
@@ -25,6 +26,18 @@ def _documents(positions: Tensor, rows: int) -> Numbers | None:
     starts = np.diff(positions.expand(rows, -1).cpu().numpy(), prepend=-2) != 1
     starts[:, 0] = True
     return np.diff(np.append(starts.ravel().nonzero()[0], starts.size)) if starts.sum() > rows else None
+
+
+def extent(padding: Tensor | None, width: int) -> tuple[Any, Any] | None:
+    """Of stock's 2-D mask, each row's first real column and one past its last. None if there are holes."""
+    if padding is None:
+        return 0, NEVER
+    real = (padding != 0).cpu().numpy()
+    if real.shape[1] >= width and real[:, :width].all():
+        return 0, NEVER
+    origin, column = real.argmax(1), np.arange(real.shape[1])
+    stop = origin + real.sum(1)
+    return (origin, stop) if (real == (column >= origin[:, None]) & (column < stop[:, None])).all() else None
 
 
 class Call:
@@ -40,15 +53,10 @@ class Call:
             0 if cache is None else int(cache.get_seq_length()),
         )
         self.kinds, self.sliding_window = list(config.layer_types), config.sliding_window
+        self.recorded = {name: getattr(config, name, False) for name in RECORDED}  # A config is slow to read.
         self.sizes = {kind: self._sizes(cache, kind) for kind in LAYER_KINDS}
-        self.holes: Tensor | None = None
-        origin, stop, width = 0, NEVER, self.past + length
-        real = None if padding is None else (padding != 0).cpu().numpy()
-        if real is not None and (real.shape[1] < width or not real[:, :width].all()):
-            origin = real.argmax(1)
-            stop = origin + real.sum(1)
-            if (real != ((column := np.arange(real.shape[1])) >= origin[:, None]) & (column < stop[:, None])).any():
-                origin, stop, self.holes = 0, NEVER, padding != 0
+        found = extent(padding, self.past + length)
+        (origin, stop), self.holes = found or (0, NEVER), None if found else padding != 0
         self.plain = np.ndim(origin) == 0
         counts = None if documents is None or not self.plain or self.holes is not None else _documents(documents, rows)
         self.packed = counts is not None

@@ -35,7 +35,6 @@ from .replay import bucket, can_replay, replays_of
 ARGUMENTS = tuple(inspect.signature(GptOssDecoderLayer.forward).parameters)[1:-1]
 CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)  # After transformers 5.17.
 FIRST_RUN = 6  # Layers. The device starts on them while the host looks the others over.
-RECORDED = ("output_hidden_states", "output_router_logits")
 
 
 def cover_layers(backbone: Any, state: State) -> None:
@@ -69,7 +68,7 @@ def bind_run(layers: Sequence[Any], first: int, inputs: tuple[Input, ...]) -> li
 
 
 def _replayed(call: Call, batch: Batch, first: int, bounds: list[Bound], inputs: Sequence[Tensor]) -> Tensor:
-    tokens, indices = len(batch.table), range(first, first + len(bounds))
+    tokens, indices, rows = len(batch.table), range(first, first + len(bounds)), call.shape[0]
     form = length, size, *_ = batch.form(bucket(tokens))
 
     def body(hidden: Tensor, cos: Tensor, sin: Tensor, numbers: Tensor) -> list[Tensor]:
@@ -80,13 +79,13 @@ def _replayed(call: Call, batch: Batch, first: int, bounds: list[Bound], inputs:
             )[0]
         return [hidden[0]]
 
-    flat = [x[0] if call.shape[0] == 1 else x.expand(call.shape[0], -1, -1).flatten(0, 1) for x in inputs]
+    flat = [(x if x.shape[0] == rows else x.expand(rows, -1, -1)).flatten(0, 1) for x in inputs]
     key = first, form, tuple(call.windows), *(bound.identity for bound in bounds)
     numbers = batch.uploaded(size)
     (result,) = replays_of(call.state, numbers.device).run(key, body, [*flat, numbers], [size] * 3 + [len(numbers)])
     for index in indices if batch.layers else ():
         batch.layers[index].advance(call.shape[1])
-    return (result if size == tokens else result[:tokens]).view(inputs[0].shape)
+    return (result if size == tokens else result[:tokens]).view_as(inputs[0])
 
 
 def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequence[Tensor]) -> Tensor | None:
@@ -95,11 +94,13 @@ def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequenc
     if not (bound.capturable and (batch := call.open(cache, inputs[0]))):
         return None
     in_place = index < len(call.layers) and call.layers[index] is layer and call.kinds[index] == mask.kind
-    wanted = [named[name] if name in named else getattr(call.config, name, False) for name in RECORDED]
-    if not in_place or wanted[1] or bool(batch.layers) != (cache is not None) or batch.like.dtype != bound.dtype:
+    wanted = call.recorded | named
+    if not in_place or wanted["output_router_logits"]:
+        return None
+    if bool(batch.layers) != (cache is not None) or batch.like.dtype != bound.dtype:
         return None
     bounds = [bound]
-    if is_bare(layer) and not wanted[0]:
+    if not wanted["output_hidden_states"] and is_bare(layer):
         bounds += bind_run(call.layers[: None if index else FIRST_RUN], index + 1, tuple(map(Input.of, inputs)))
     usable = [
         each.capturable and call.kinds[n] not in call.built and (cache is None or call.is_resident(n))

@@ -1,11 +1,14 @@
 """The mask that the layers are handed. It leads ours to the `Call`, and builds its values for code that reads them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..hf.backbone import LAYER_KINDS
 from .call import Call
 
 
@@ -51,3 +54,12 @@ class Mask(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(Mask, Mask.build, (args, kwargs or {}))
         return op(*args, **kwargs)
+
+
+@contextmanager
+def masks_of(call: Call, like: Tensor) -> Iterator[dict[str, Mask]]:
+    """For each kind of layer, while the backbone runs."""
+    try:
+        yield {kind: Mask(call, kind, like.dtype, like.device) for kind in LAYER_KINDS}
+    finally:
+        call.finished, call.batch, call.ahead = True, None, (0, 0, None)

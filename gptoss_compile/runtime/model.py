@@ -22,7 +22,7 @@ from .attention import cache_of
 from .call import Call
 from .cover import UNIT, as_stock, cover, stands_aside
 from .layers import cover_layers
-from .mask import Mask
+from .mask import masks_of
 from .warm_up import warm_up
 
 ARGUMENTS = tuple(inspect.signature(GptOssModel.forward).parameters)[1:-1]
@@ -105,11 +105,8 @@ def _forward(backbone: Any, state: State, stock: Callable[..., Any], args: Any, 
             and (padding := named.get("attention_mask")) is not None
         ):
             named["position_ids"] = ((padding != 0).cumsum(1) - 1).clamp(min=0)[:, call.past :]  # As `generate` does.
-        named["attention_mask"] = {kind: Mask(call, kind, like.dtype, like.device) for kind in LAYER_KINDS}
-        try:
+        with masks_of(call, like) as named["attention_mask"]:
             return stock(**named)
-        finally:
-            call.finished, call.batch, call.ahead = True, None, (0, 0, None)
 
 
 def forward(backbone: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -155,7 +155,10 @@ def test_a_head_that_does_not_fit(model, settings, message):
     [
         ({"speculation_type": None}, 'needs speculation_type="dflash"'),
         ({"prompt_lookup_num_tokens": 3}, "cannot be combined with prompt_lookup_num_tokens"),
-        ({"output_hidden_states": True}, "only the fast loop can run this DFlash head, but output_hidden_states is on"),
+        (
+            {"output_hidden_states": True},
+            "only the fast loop can run this DFlash head, but .* output_hidden_states is on",
+        ),
     ],
 )
 def test_a_call_that_the_head_cannot_serve(model, settings, message):

@@ -3,6 +3,7 @@ import concurrent.futures
 import contextlib
 import copy
 import gc
+import itertools
 from unittest import mock
 
 import pytest
@@ -211,6 +212,97 @@ def test_a_callback_may_change_the_model(both):
     assert torch.equal(ours, theirs) and not torch.equal(ours, plain) and "callback" in report(both[0]).loop
 
 
+@pytest.mark.parametrize("callback", ["streamer", "criterion"])
+def test_a_callbacks_edit_in_place_counts_from_the_next_token(both, callback):
+    def run(model):
+        streamer = Collector(8, model.lm_head.weight.data.neg_)
+        criterion = [lambda ids, _, **__: streamer.put(ids) or ids[:, 0] < 0]
+        settings = {"streamer": streamer} if callback == "streamer" else {"stopping_criteria": criterion}
+        return seeded(model, **inputs, **settings, eos_token_id=None)
+
+    inputs = padded(5)
+    assert torch.equal(*map(run, both)) and report(both[0]).loop.startswith(FAST)
+
+
+def test_only_a_users_streamer_has_the_model_checked_for_each_token(both):
+    class Own(transformers.TextIteratorStreamer):
+        def on_finalized_text(self, text, stream_end=False):
+            pass
+
+    tokenizer, checks = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL), []
+    for kind in (transformers.TextIteratorStreamer, Own):
+        with mock.patch.object(decoder.Decoder, "check", autospec=True, side_effect=decoder.Decoder.check) as check:
+            seeded(both[0], **padded(5), streamer=kind(tokenizer), eos_token_id=None)
+        checks.append(check.call_count)
+    assert checks == [0, 19]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("lengths", [(5,), (3, 12), (2,) * 19])
+@pytest.mark.parametrize("extra", ["hidden states", "embeddings", "embeddings and ids", "a hook"])
+def test_hidden_states_embeddings_and_hooks_stay_in_the_fast_loop(both, extra, lengths):
+    inputs, results = padded(*lengths), []
+    settings = {"return_dict_in_generate": True, "output_logits": True, "do_sample": True, "eos_token_id": MANY_ENDS}
+    settings["output_hidden_states"] = extra in ("hidden states", "embeddings and ids")
+    if extra.startswith("embeddings"):
+        inputs["inputs_embeds"] = both[1].model.embed_tokens(inputs["input_ids"]).detach() * 0.5
+    if extra == "embeddings":
+        del inputs["input_ids"]
+    for model in both:
+        if extra == "a hook":  # Its noise shows that it runs once for each step, and between the same draws.
+            model.model.layers[1].register_forward_hook(lambda _, __, hidden: hidden + torch.randn_like(hidden))
+        results.append((seeded(model, **inputs, **settings), torch.rand(3, device=DEVICE)))
+    (ours, after_ours), (theirs, after_theirs) = results
+    assert list(ours) == list(theirs) and torch.equal(after_ours, after_theirs)
+    assert_same(*([each[name] for name in each if name != CACHE_ARGUMENT] for each in (ours, theirs)))
+    assert_same_cache(ours[CACHE_ARGUMENT], theirs[CACHE_ARGUMENT])
+    assert report(both[0]).loop.startswith(FAST) and not report(both[0]).misses
+
+
+MEDDLING = {
+    "removes itself": lambda model, handle, cache: handle.remove(),
+    "hooks an earlier layer": lambda model, *_: model.model.layers[0].register_forward_hook(lambda *x: -x[2]),
+    "hooks a later layer": lambda model, *_: model.model.layers[3].register_forward_hook(lambda *x: -x[2]),
+    "hooks the embedding": lambda model, *_: model.model.embed_tokens.register_forward_hook(lambda *x: -x[2]),
+    "edits in place": lambda model, *_: model.model.layers[0].input_layernorm.weight.data.neg_(),
+    "rebinds earlier": lambda model, *_: setattr(model.model.layers[0].mlp.experts, "limit", 0.1),
+    "rebinds later": lambda model, *_: setattr(model.model.layers[3].mlp.experts, "limit", 0.1),
+    "edits the cache": lambda model, handle, cache: [layer.values.neg_() for layer in cache.layers],
+    "calls the model": lambda model, *_: model.generate(model.lm_head.weight.new_ones(2, 3).long(), max_new_tokens=4),
+}
+
+
+@pytest.mark.parametrize("deed", MEDDLING)
+def test_a_hook_may_meddle_in_the_middle_of_a_step(deed, route):
+    both, inputs, results = pair(num_hidden_layers=4), padded(4, 9), []
+
+    def run(model):
+        calls = itertools.count()
+
+        def hook(module, args, kwargs, hidden):
+            if next(calls) == 6:
+                MEDDLING[deed](model, handle, kwargs[CACHE_ARGUMENT])
+            return hidden * 0.5
+
+        handle = model.model.layers[1].register_forward_hook(hook, with_kwargs=True)
+        return seeded(model, **inputs, return_dict_in_generate=True, output_logits=True, eos_token_id=None)
+
+    results = [*map(run, both)]
+    assert_same(*(result.logits for result in results))
+    assert_same_cache(*(result[CACHE_ARGUMENT] for result in results))
+
+
+def test_a_steered_step_is_three_graphs(replays):
+    (model, _), inputs = pair(num_hidden_layers=5), padded(4)
+    model.model.layers[2].register_forward_hook(lambda _, __, hidden: hidden + 1)
+    counts = []
+    for count in (5, 5, 5, 15):
+        replays.clear()
+        seeded(model, **inputs, max_new_tokens=count, eos_token_id=None)
+        counts.append(len(replays))
+    assert counts[3] - counts[2] == 30 and report(model).loop.endswith("cut where model.layers.2 has a hook")
+
+
 def test_an_fp32_model_under_bf16_autocast():
     (model, stock), inputs = pair(), padded(5, 30, 17)
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -231,7 +323,7 @@ def test_hooks_fire_for_every_token():
     both, shapes = pair(num_hidden_layers=1), []
     assert_same_tokens(both, **padded(5))
     both[0].lm_head.register_forward_hook(lambda module, inputs, output: shapes.append(output.shape))
-    assert_same_tokens(both, STOCK, **padded(5), max_new_tokens=4, eos_token_id=None)
+    assert_same_tokens(both, **padded(5), max_new_tokens=4, eos_token_id=None)
     assert len(shapes) == 4
 
 

@@ -109,4 +109,5 @@ def test_with_a_hook_stocks_loop_checks_the_drafts_on_our_cache(route):
     for model in both:
         model.model.layers[0].register_forward_hook(lambda _, __, hidden: hidden * 2)
     assert torch.equal(*(seeded(model, input_ids=ids, **LOOKUP) for model in both))
-    assert report(both[0]).loop == "stock's loop, because model.layers.0 has a hook" and not report(both[0]).misses
+    assert report(both[0]).loop == "stock's loop, because there are drafts, and model.layers.0 has a hook"
+    assert not report(both[0]).misses

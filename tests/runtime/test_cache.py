@@ -4,9 +4,11 @@ import contextlib
 import copy
 import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
@@ -51,6 +53,54 @@ def test_own_loop(use, with_config, route):
         results.append((logits, cache))
     assert_same(results[0][0], results[1][0])
     assert_same_cache(results[0][1], results[1][1])
+
+
+STEPS = {
+    "a mask": lambda mask: {"attention_mask": mask},
+    "a mask with a hole": lambda mask: {"attention_mask": mask.index_fill(1, mask.new_tensor([7]), 0)},
+    "a masked new token": lambda mask: {"attention_mask": torch.cat([mask[:, :-1], mask[:, :1]], 1)},
+    "positions": lambda mask: {"attention_mask": mask, "position_ids": mask.sum(1, keepdim=True), "logits_to_keep": 1},
+    "one row of positions": lambda mask: {"position_ids": mask.new_tensor([[mask.shape[1] * 3]])},
+    "hidden states": lambda mask: {"attention_mask": mask, "output_hidden_states": True},
+    "some hidden states": lambda mask: {"output_hidden_states": [1]},
+    "a tuple": lambda mask: {"return_dict": False, "use_cache": False},
+}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("step", STEPS)
+def test_a_step_with_other_arguments(step, hooked, route):
+    both, inputs, steps, results = pair(num_hidden_layers=3), padded(4, 9), tokens(12, 2)[..., None], []
+    for model in both:
+        cache, mask, seen = model(**inputs)[CACHE_ARGUMENT], inputs["attention_mask"], []
+
+        def hook(module, args, kwargs, output, seen=seen):
+            seen.append([kwargs["position_ids"], kwargs["position_embeddings"]])
+            seen.append({name: value for name, value in kwargs.items() if isinstance(value, bool | None)})
+            return output * 0.5
+
+        if hooked:
+            model.model.layers[1].register_forward_hook(hook, with_kwargs=True)
+        for ids in steps:
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            outputs = model(ids, **STEPS[step](mask), **{CACHE_ARGUMENT: cache})
+            seen.append([x for x in tree_leaves(outputs) if torch.is_tensor(x)])
+        results.append((seen, cache))
+    assert_same(results[0][0], results[1][0])
+    assert_same_cache(results[0][1], results[1][1])
+
+
+def test_a_hook_that_raises_leaves_the_cache_as_stock_does(route):
+    both, ids, caches = pair(num_hidden_layers=4), tokens(2, 9), []
+    for model in both:
+        caches.append(cache := model(ids)[CACHE_ARGUMENT])
+        model.model.layers[2].register_forward_pre_hook(mock.Mock(side_effect=[None] * 3 + [KeyboardInterrupt]))
+        with pytest.raises(KeyboardInterrupt):
+            for column in ids.split(1, 1):
+                model(column, **{CACHE_ARGUMENT: cache})
+    assert_same_cache(*caches)
+    assert [layer.get_seq_length() for layer in caches[0].layers] == [13, 13, 12, 12]
 
 
 def test_one_graph_serves_every_cache(replays):
