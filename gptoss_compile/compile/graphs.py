@@ -111,7 +111,9 @@ def graph_for(kind: Kind, module: nn.Module, description: dict[str, Any], mode: 
     if (graph := _graphs.pop(key, None)) is None:
         started, dump = time.perf_counter(), Dump(kind.name, options.dump_dir)
         with progress(lambda: f"tracing the {kind.name}"):
-            graph = build(kind, module, mode, options, dump.observe)
+            # Dynamo leaves its frames to the garbage collector. Each holds its caller's, and so the call's cache and
+            # activations, unless a generator's frame cuts that chain.
+            graph = next(build(kind, module, mode, options, dump.observe) for _ in [None])
         dump.finish(graph.outcomes)
         graph.seconds = time.perf_counter() - started
     if graph.obstacle != tracing.TURNED_OFF:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..runtime import memory
 from ..runtime.batch import Batch, Numbers, table_of
 from ..runtime.cache import Resident, adopt, make_room
 from ..runtime.warm_up import warm_up
@@ -22,14 +23,12 @@ FIRST_ROOM = 1024  # New tokens that the cache has room for at first. It grows i
 
 
 def _chunk_size(engine: Engine, tokens: int) -> int:
-    """A power of two that takes half of what is free at most. Asking the driver is slow, so short prompts do not."""
+    """A power of two that takes half of what is free at most. Short prompts do not ask."""
     device = engine.like.device
     if device.type != "cuda" or tokens <= 1024:
         return CHUNK
-    free, total = torch.cuda.mem_get_info(device)
-    reserved, allowed = torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device)
-    room = min(free + reserved, allowed) - torch.cuda.memory_allocated(device)
-    fitting = int(room) // 2 // (BYTES_PER_WIDTH * engine.model.config.hidden_size)
+    room = memory.unreserved(device) + memory.cached(device)
+    fitting = room // 2 // (BYTES_PER_WIDTH * engine.model.config.hidden_size)
     return min(1 << max(fitting.bit_length() - 1, 8), CHUNK)
 
 

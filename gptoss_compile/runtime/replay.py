@@ -14,9 +14,11 @@ from torch import Tensor
 
 from ..diagnostics.log import Log, first_line
 from ..state import State
+from . import memory
 
 MOST_TOKENS = 2048  # From here on the device takes longer than the launches do. A backward has twice as many.
 MOST_GRAPHS = 256
+SCRATCH = 4 << 30  # Bytes that a graph may need.
 capturing = threading.RLock()  # A capture takes over the device's random generator, so our sampling waits for it.
 _side_stream = functools.cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream that it sees.
 Body = Callable[..., list[Tensor]]
@@ -72,6 +74,8 @@ class Replays:
         main, side, collects = torch.cuda.current_stream(self.device), _side_stream(self.device), gc.isenabled()
         side.wait_stream(main)
         with capturing, torch.cuda.device(self.device), torch.cuda.stream(side):
+            if memory.unreserved(self.device) < SCRATCH:
+                torch.cuda.empty_cache()  # A capture can neither use what other calls left cached, nor release it.
             gc.disable()
             try:
                 graph = self._record(body)

@@ -13,6 +13,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss
 from gptoss_compile import optimize, report
 from gptoss_compile.compile import graphs
 from gptoss_compile.diagnostics.accuracy import median_error
+from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import (
     EXPERT_WEIGHTS,
     assert_same,
@@ -50,6 +51,17 @@ def test_a_layer_that_differs_gets_its_own_graph_and_the_report_says_why():
     assert_same_logits(*both, input_ids=tokens(2, 9))
     causes = [each.cause for each in report(both[0]).compiles if each.graph == "layer"]
     assert causes == ["first call", "layers.2.mlp.experts.limit is 0.5"]
+
+
+@pytest.mark.oldest
+@pytest.mark.usefixtures("retraced")
+def test_a_call_that_compiles_frees_its_cache_without_the_garbage_collector(request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    answer = pair()[0].generate(tokens(1, 5), max_new_tokens=2, return_dict_in_generate=True)
+    cache = weakref.ref(answer[CACHE_ARGUMENT])
+    del answer
+    assert cache() is None
 
 
 def test_the_65th_adapter_compiles_nothing_and_the_old_ones_are_freed(route):
