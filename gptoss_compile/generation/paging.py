@@ -54,10 +54,15 @@ class Layout:
 
     def list_pages(self, request: str, past: int, count: int, reads: Any, writes: list[list[int]]) -> None:
         """Takes the place of the cache's `extend_read_and_write_indices`."""
-        for number, (allocator, size, _, window) in enumerate(self.groups):
-            writes[number] += allocator.get_write_indices(request, past, count)
+        for number, (allocator, size, stride, window) in enumerate(self.groups):
+            pages = allocator.block_table[request]
+            if count == 1:  # Nearly always, and stock takes several times as long over it.
+                page, place = divmod(past % window if window else past, size)
+                writes[number].append(pages[page] * stride + place)
+            else:
+                writes[number] += allocator.get_write_indices(request, past, count)
             if reads is not None:
-                reads[number] += allocator.block_table[request][: -(-min(past, window or past) // size)]
+                reads[number] += pages[: -(-(window if window and window < past else past) // size)]
 
     def tables(self, positions: Tensor, bounds: Tensor, reads: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """For each group, `_paged_attention`'s table and pages. `bounds` cuts the tokens into requests.
