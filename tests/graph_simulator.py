@@ -49,7 +49,7 @@ class Tape(TorchDispatchMode):
         self.in_op = True
         result = op(*with_cache(op, args, lambda keys, values, _: (keys.clone(), values.clone())), **kwargs or {})
         self.in_op = False
-        if not op.is_view:
+        if not (op.is_view and torch._C._is_alias_of(tree_leaves(result)[0], args[0])):  # `to` may copy.
             self.steps.append(functools.partial(again, op, *fixed((args, kwargs or {}, result))))
         return result
 

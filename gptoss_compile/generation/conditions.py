@@ -5,7 +5,7 @@ from typing import Any
 from transformers import GenerationMixin, GptOssForCausalLM
 
 from ..hf import user_code
-from ..hf.backbone import LAYER_KINDS
+from ..hf.backbone import LAYER_KINDS, is_recording
 from ..passes.stock import ATTENTION_IMPLEMENTATION
 from ..runtime.cover import stands_aside
 from ..runtime.model import stock_behaviour
@@ -31,6 +31,7 @@ def _is_lora_wrapper(model: Any, name: str) -> bool:
 def check_around_layers(model: Any) -> None:
     backbone, config = model.model, model.config
     require(not stands_aside(), "the stock code was asked for")
+    require(not is_recording(), "it was called from a forward that records its layers' outputs")
     require(not any(user_code.GLOBAL_HOOKS), "there are global module hooks")
     modules = {"the model": model, "model": backbone}
     modules |= {f"model.{name}": getattr(backbone, name) for name in ("embed_tokens", "rotary_emb")}
@@ -38,6 +39,7 @@ def check_around_layers(model: Any) -> None:
         require(not (found := user_code.around(module)), f"{name} {found}")
     for name in ("embed_tokens", "rotary_emb"):
         require(not (found := user_code.inside(getattr(backbone, name))), f"in model.{name}, {found}")
+    require(backbone.embed_tokens.max_norm is None, "the embedding rescales its own weights")
     for name in STOCK_STEPS:
         method = getattr(getattr(model, name), "__func__", None)
         plain = method is getattr(GenerationMixin, name) and user_code.is_library_function(method)

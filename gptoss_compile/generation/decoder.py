@@ -142,7 +142,7 @@ class Decoder:
 
     def start(self, tokens: Tensor) -> Step | None:
         """A step of tokens [B, 1], which leaves no trace unless it is finished. It may come before the `check`."""
-        return self._run(tokens) if self.fast and self._is_resident() else None
+        return self._run(tokens) if self.fast and self.engine.may_run_ahead() and self._is_resident() else None
 
     def _mask(self) -> Tensor:
         return torch.from_numpy(np.arange(self.length) >= self.request.padding[:, None])
@@ -161,6 +161,7 @@ class Decoder:
             logits, self.hidden_states = step.finish(None, {})
             return logits[:, -1]
         arguments = {name: value for name, value in self.request.arguments.items() if name not in CONSUMED}
+        arguments |= {"position_ids": None} if len(self.request.arguments["position_ids"]) == 1 else {}
         return step.finish(self._mask() if self.request.padding.any() else None, arguments)[0][:, -1].clone()
 
     def _call_model(self, tokens: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The model as one function, from tokens to logits, or to where the first user code runs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..compile.graphs import Input
 from ..compile.units import Bound
 from ..compile.watch import Watch
 from ..hf import user_code
-from ..hf.backbone import windows
+from ..hf.backbone import is_recording, windows
 from ..runtime.batch import Attend, Batch, Numbers, upload
 from ..runtime.cover import UNIT, stands_aside
 from ..runtime.layers import bind_run
@@ -38,7 +37,8 @@ def _cut(model: Any, number: int) -> str:
 
 
 def _modes(device: torch.device) -> tuple[Any, ...]:
-    return stands_aside(), torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return stands_aside(), is_recording(), autocast
 
 
 class Engine:
@@ -62,6 +62,7 @@ class Engine:
         bounds, rotary = (*self.layers, self.norm, self.head), backbone.rotary_emb
         require(not any(bound.autocasts for bound in bounds), "autocast changes the model's dtype")
         self.capturable = all(bound.capturable for bound in bounds)
+        self.draws = any(bound.drops_out for bound in bounds)
         ends = [(x.data_ptr(), x.stride(), x.dtype) for x in (backbone.embed_tokens.weight, rotary.inv_freq)]
         between = repr((ends, rotary.attention_scaling, self.windows, bool(self.cut)))
         self.identity = between, *(bound.identity for bound in bounds)
@@ -71,6 +72,8 @@ class Engine:
         around = [model, backbone, backbone.embed_tokens, rotary, backbone.layers]
         self.watches = [Watch(around, around + called, [config.layer_types, *user_code.GLOBAL_HOOKS])]
         self.watches += [unit.watch for unit in units]
+        self.memory: list[Any] = []
+        self.addresses: list[int] = []
         self.modes = _modes(self.like.device)
         self.ran = {unit.path: state.log.ran[unit.path] for unit in units if unit.path in state.log.ran}
 
@@ -89,14 +92,18 @@ class Engine:
         self.state.log.ran |= self.ran
         return self
 
-    @functools.cached_property
-    def _memory(self) -> list[Any]:
-        return [part.untyped_storage() for watch in self.watches for part in watch.parts]
-
     def held(self) -> "Engine":
-        """Its weights' memory then outlives them, so that its graph may run before it is known to be current."""
-        _ = self._memory
+        """Its weights' memory then outlives a weight that is given other data."""
+        self.memory = [part.untyped_storage() for watch in self.watches for part in watch.parts]
+        self.addresses = [*map(torch.UntypedStorage.data_ptr, self.memory)]
         return self
+
+    def may_run_ahead(self) -> bool:
+        """Whether a step does no harm if it proves stale or needless. It must be `held` once user code may run."""
+        if not self.capturable or self.draws:
+            return False
+        moved = self.addresses != [*map(torch.UntypedStorage.data_ptr, self.memory)]
+        return not (self.memory and (moved or self.watches[0].changed()))  # A new embedding may allow other ids.
 
     def logits(
         self, ids: Tensor, positions: Tensor, attend: Callable[[int], Attend], keep: Tensor | None, taps: Taps = ()

@@ -55,7 +55,7 @@ def _read(config: Any, state: State, named: dict[str, Any]) -> Tokens | None:
     (ids, mask, positions), cache = map(named.get, POSITIONAL), cache_of(named)
     if torch.is_grad_enabled() or type(cache) is not DynamicCache or type(ids) is not Tensor or ids.dim() != 2:
         return None
-    if not ((rows := len(ids)) and _are_ids(ids, (rows, 1)) and (past := cache.get_seq_length())):
+    if not ((rows := len(ids)) and _are_ids(ids, (rows, 1)) and (past := int(cache.get_seq_length()))):
         return None
     if not all(
         name in UNDERSTOOD or value is None or (value is False and name in RECORDED) for name, value in named.items()
@@ -63,6 +63,8 @@ def _read(config: Any, state: State, named: dict[str, Any]) -> Tokens | None:
         return None
     kept, as_dict = named.get("logits_to_keep", 0), named.get("return_dict")
     if not (type(kept) is int and kept >= 0 and (config.return_dict if as_dict is None else as_dict)):
+        return None
+    if ids.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
     if any(named.get(name, getattr(config, name, None)) for name in RECORDED):
         return None
@@ -94,7 +96,7 @@ def _own_loop_step(model: Any, state: State, named: dict[str, Any]) -> Any:
     last = state.kept.pop(KEPT, None)
     last, step = last if last and last.model is model else None, None
     with contextlib.suppress(NotCaptured, NeedsStockLoop):
-        step = last and _start(last, tokens, captured=True)
+        step = _start(last, tokens, captured=True) if last and last.may_run_ahead() else None
     try:
         engine = state.kept[KEPT] = last.renewed() if last else Engine(model, state).held()
         if not (step and engine.identity == step.engine.identity):
@@ -107,7 +109,7 @@ def _own_loop_step(model: Any, state: State, named: dict[str, Any]) -> Any:
     if engine.cut:
         use_cache = model.config.use_cache if named.get("use_cache") is None else named["use_cache"]
         arguments |= {CACHE_ARGUMENT: tokens.cache, "position_ids": named.get("position_ids"), "use_cache": use_cache}
-    logits, states = step.finish(named.get("attention_mask"), arguments)
+    logits, states = step.finish(named.get("attention_mask"), arguments, named.get("logits_to_keep", 0))
     return MoeCausalLMOutputWithPast(logits=logits, hidden_states=states, **{CACHE_ARGUMENT: tokens.cache})
 
 

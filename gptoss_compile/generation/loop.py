@@ -24,11 +24,12 @@ def run(decoder: Decoder, sampler: Sampler, answer: Answer, speculation: Specula
         logits = logits.to(answer.sequences.device, sampler.dtype)
         tokens, marked, scores = sampler(answer.sequences, logits)
         tokens = answer.append(tokens, marked, scores=scores, logits=logits, hidden_states=decoder.hidden_states)
-        may_start = decoder.engine.capturable and answer.room > 0 and not (speculation and speculation.is_due())
+        may_start = answer.room > 0 and not (speculation and speculation.is_due())
         started = decoder.start(tokens) if may_start and not answer.calls_back else None
         latest = answer.receive()
-        if may_start and answer.calls_back and not answer.is_complete:
-            started = decoder.start(tokens)
+        if answer.calls_back and not answer.is_complete:
+            tokens = answer.sequences[:, -1:]  # A criterion may have written to them.
+            started = decoder.start(tokens) if may_start else None
         check()
         if speculation:
             speculation.saw(latest.tolist())

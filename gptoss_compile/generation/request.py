@@ -58,7 +58,7 @@ def read(model: Any, input_ids: Tensor, config: Any, synced: bool, arguments: di
     embeddings, cache = arguments.get("inputs_embeds"), _cache(model, arguments.get(CACHE_ARGUMENT), config)
     batch, given = (input_ids if embeddings is None else embeddings).shape[:2]
     require(type(cache) is DynamicCache, f"the caller sees the {type(cache).__name__}")
-    past, mask = cache.get_seq_length(), arguments.get("attention_mask")
+    past, mask = int(cache.get_seq_length()), arguments.get("attention_mask")
     if mask is None:  # transformers 5.27 drops a mask of ones.
         mask = torch.ones(batch, getattr(config, "_mask_length", past + given), device="cpu")
     real = (mask != 0).cpu().numpy()

@@ -30,11 +30,13 @@ class Step(NamedTuple):
     batch: Batch
     results: list[Tensor]
 
-    def finish(self, mask: Tensor | None, arguments: dict[str, Any]) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+    def finish(
+        self, mask: Tensor | None, arguments: dict[str, Any], logits_to_keep: int = 1
+    ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
         """The logits [B, 1, vocabulary], and any hidden states. `arguments` are those that stock gives each layer."""
         engine, (first, *rest) = self.engine, self.results
         if engine.cut:
-            return self._through_user_code(mask, arguments), None
+            return engine.model.lm_head(self._through_user_code(mask, arguments)[:, -logits_to_keep:]), None
         self._advance()
         if not rest:
             return first[:, None], None
@@ -46,8 +48,8 @@ class Step(NamedTuple):
             layer.advance(1)
 
     def _through_user_code(self, mask: Tensor | None, arguments: dict[str, Any]) -> Tensor:
-        model, cache = self.engine.model, arguments[CACHE_ARGUMENT]
-        backbone, (hidden, *angles, positions) = model.model, (x[:, None] for x in self.results)
+        backbone, cache = self.engine.model.model, arguments[CACHE_ARGUMENT]
+        hidden, *angles, positions = (x[:, None] for x in self.results)
         call = Call(backbone, self.engine.state, (len(hidden), 1), cache, mask, None)
         call.opened, call.cache, call.batch = True, cache, self.batch
         self._advance()
@@ -58,5 +60,4 @@ class Step(NamedTuple):
         with masks_of(call, hidden) as masks:
             for index, layer in itertools.islice(enumerate(backbone.layers), len(self.engine.layers), None):
                 hidden = layer(hidden, attention_mask=masks[call.kinds[index]], **shared)
-            hidden = backbone.norm(hidden)
-        return model.lm_head(hidden)
+            return backbone.norm(hidden)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import GptOssConfig, GptOssForCausalLM
+from transformers.utils.output_capturing import _active_collector
 
 from ..passes.stock import ATTENTION_IMPLEMENTATION
 
@@ -22,6 +23,11 @@ class Behaviour(NamedTuple):
 def windows(config: Any) -> list[int | None]:
     window = config.sliding_window
     return [window if kind == SLIDING else None for kind in config.layer_types]
+
+
+def is_recording() -> bool:
+    """Whether a forward on this thread is collecting hidden states or the like, through hooks on the layers."""
+    return bool(_active_collector.get())
 
 
 class _Recording(torch.nn.Module):

@@ -28,7 +28,7 @@ IDLE = (RECORDER, "make_inputs_require_grads", "make_inputs_require_grad")  # No
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(every_module, f"_global{name}") for name in HOOKS]
 TRL_WRAPPER = "add_fused_lm_head.<locals>._fused_forward"  # It passes on every call but trl's own.
-HOLDERS = (LogitsProcessorList, StoppingCriteriaList, PrefixConstrainedLogitsProcessor)  # Of other callbacks.
+HOLDERS = (nn.Module, LogitsProcessorList, StoppingCriteriaList, PrefixConstrainedLogitsProcessor)
 _hooks_of = operator.attrgetter(*HOOKS)
 UNREAD = {"forward", "_apply", "extra_repr"}  # Of the methods that an instance may replace.
 
@@ -45,19 +45,25 @@ def is_library_code(code: CodeType | None) -> bool:
 
 
 def is_library_function(function: Any) -> bool:
-    """By its file, since `functools.wraps` copies its module's name."""
-    return is_library_code(getattr(function, "__code__", None))
+    """By its file, since `functools.wraps` copies its module's name. A library's decorator may hold user code."""
+    while is_library_code(getattr(function, "__code__", None)):
+        if (function := getattr(function, "__wrapped__", None)) is None:
+            return True
+    return False
+
+
+def _is_library_object(value: Any, *methods: str) -> bool:
+    own = type(value).__module__.partition(".")[0] in LIBRARIES
+    return own and all(is_library_function(getattr(value, name)) for name in methods if hasattr(value, name))
 
 
 def runs_user_code(callback: Any) -> bool:
     """Of a logits processor or a stopping criterion."""
-    return isinstance(callback, HOLDERS) or not is_library_function(type(callback).__call__)
+    return isinstance(callback, HOLDERS) or not _is_library_object(callback, "__call__")
 
 
 def is_library_streamer(streamer: Any) -> bool:
-    methods = [getattr(streamer, name) for name in ("put", "on_finalized_text") if hasattr(streamer, name)]
-    own = type(streamer).__module__.partition(".")[0] in LIBRARIES
-    return own and all(map(is_library_function, methods))
+    return _is_library_object(streamer, "put", "on_finalized_text")
 
 
 def is_active(hooks: dict[int, Any]) -> bool:
@@ -78,6 +84,8 @@ def around(module: nn.Module) -> str:
     """What else runs when the module is called, as the end of a sentence about it, or ""."""
     if any(hooks := _hooks_of(module)) and any(map(is_active, hooks)):
         return "has a hook"
+    if not is_library_function(type(module).__call__):
+        return "has its own __call__"
     return "" if has_stock_forward(module) else "has a wrapped forward"
 
 

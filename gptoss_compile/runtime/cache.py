@@ -36,6 +36,7 @@ class Resident(DynamicLayer):
     ring: int
     recorded: int | None  # If it records its past for a `crop`, the first column that it holds.
     keys, values = _releasing("keys"), _releasing("values")
+    is_initialized = _releasing("is_initialized").getter(lambda self: self.length > 0)
 
     def place(self, pool: Tensor) -> None:
         self.pool, self.halves = pool, pool.flatten(2, 3).unbind()
@@ -58,10 +59,11 @@ class Resident(DynamicLayer):
         keys, values = (
             half[:, :, self.held()].transpose(0, 1).clone(memory_format=torch.contiguous_format) for half in self.pool
         )
-        self.__class__ = self.stock
+        self.__class__, is_empty = self.stock, not self.length
         for name in ("pool", "halves", "where", "length", "ring", "recorded"):
             delattr(self, name)
-        self.keys, self.values = keys, values
+        self.keys, self.values = (None, None) if is_empty else (keys, values)
+        self.is_initialized = not is_empty
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -74,7 +76,7 @@ class Resident(DynamicLayer):
         if self.stock.is_sliding or not -self.length < tokens_to_remove <= 0:
             self.release().crop(tokens_to_remove)
         else:
-            self.length += tokens_to_remove
+            self.length += int(tokens_to_remove)  # Stock's own loops may give a tensor.
 
     def reorder_cache(self, rows: Tensor) -> None:
         with torch.inference_mode(False):
@@ -86,6 +88,12 @@ class ResidentSliding(Resident, DynamicSlidingWindowLayer):
 
 
 RESIDENT = {kind.stock: kind for kind in (Resident, ResidentSliding)}
+
+
+def is_uneven(cache: Any, layers: int) -> bool:
+    """As after evicting keys or skipping a layer. Layers past the model's last may be empty."""
+    lengths = [int(layer.get_seq_length()) for layer in cache.layers] if isinstance(cache, DynamicCache) else []
+    return len({*lengths[:layers], *filter(None, lengths[layers:])}) > 1
 
 
 def _records(layer: Any) -> bool:
@@ -133,9 +141,10 @@ def _take_in(layers: list[Any], past: int, size: int, shape: tuple[int, int, int
     for layer, ring in zip(layers, rings, strict=True):
         stock = vars(layer).pop("keys"), vars(layer).pop("values")
         layer.__class__ = RESIDENT[type(layer)]
-        vars(layer).update(is_initialized=True, dtype=like.dtype, device=like.device, length=past, ring=ring)
+        vars(layer).update(dtype=like.dtype, device=like.device, length=past, ring=ring)
         layer.recorded = (past and past - stock[0].shape[-2]) if _records(layer) else None
         layer.place(next(pools[ring]))
+        layer.advance(0)
         for half, states in zip(layer.pool, stock, strict=True) if past else ():
             half[:, :, layer.held()] = states.transpose(0, 1)
 
@@ -151,7 +160,7 @@ def adopt(
         return None
     if not cache.layers and cache.layer_class_to_replicate is DynamicLayer:
         cache.layers.extend(DynamicLayer() for _ in windows)
-    layers, past = cache.layers[: len(windows)], cache.get_seq_length()
+    layers, past = cache.layers[: len(windows)], int(cache.get_seq_length())
     if len(layers) < len(windows) or not all(
         _fits(*pair, past, shape, like) for pair in zip(layers, windows, strict=True)
     ):

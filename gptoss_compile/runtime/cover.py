@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from ..compile.units import Unit
@@ -31,8 +32,10 @@ def as_stock() -> Iterator[None]:
 
 
 def stands_aside() -> bool:
-    """An export, and a graph that someone else compiles of a part, get the stock code."""
-    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or _as_stock.get()
+    """An export, a graph that someone else compiles of a part, `torch.func` and forward-mode AD get the stock code."""
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return True
+    return _as_stock.get() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def unit_of(module: Any) -> Unit | None:

@@ -41,11 +41,20 @@ class Mask(Tensor):
             self.call.built.add(self.kind)
         return self.built
 
+    def _values(self) -> Tensor:
+        return self.anew() if self.built is None else self.built
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._values().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._values().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.build())
+        return repr(self._values())
 
     def tolist(self) -> list[Any]:
-        return self.build().tolist()
+        return self._values().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.build().numpy(force=force)

@@ -19,6 +19,7 @@ from ..state import State, state_of
 from ..weights import experts as weights
 from . import parts
 from .attention import cache_of
+from .cache import is_uneven
 from .call import Call
 from .cover import UNIT, as_stock, cover, stands_aside
 from .layers import cover_layers
@@ -76,6 +77,9 @@ def _call(backbone: Any, state: State, stock: Any, named: dict[str, Any]) -> Cal
         return None
     if not (is_inherited(backbone, stock) and (found := stock_behaviour(backbone))):
         state.log.warn_once(f"{STOCK_MASKS} the backbone's forward is wrapped, or is not one that we know")
+        return None
+    if is_uneven(cache, len(backbone.layers)):
+        state.log.warn_once(f"{STOCK_MASKS} the cache's layers differ in length")
         return None
     use_cache = config.use_cache if named.get("use_cache") is None else named["use_cache"]
     use_cache = use_cache and not (backbone.gradient_checkpointing and backbone.training and torch.is_grad_enabled())

@@ -29,6 +29,7 @@ from helpers import (
     seeded,
     small_stock,
     tokens,
+    with_lora,
 )
 
 FAST, STOCK = "the fast loop, ", "stock's loop"
@@ -197,14 +198,30 @@ def test_the_callers_cache_is_as_stocks_at_each_step(both, reader):
     assert_same_cache(results[0][1], results[1][1])
 
 
-def test_a_callback_may_change_the_model(both):
+class Holder(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+class Decorated(transformers.TemperatureLogitsWarper):
+    def __init__(self, function):
+        self.function = function
+
+    @torch.no_grad()
+    def __call__(self, ids, scores):
+        return self.function(ids, scores)
+
+
+@pytest.mark.parametrize("form", [lambda function: function, torch.no_grad(), Holder, Decorated])
+def test_a_callback_may_change_the_model(both, form):
     def run(model):
         def steer(ids, scores):
             if ids.shape[1] == 12:
                 model.model.layers[0].register_forward_hook(lambda _, __, hidden: -hidden)
             return scores
 
-        return seeded(model, **inputs, logits_processor=[steer], eos_token_id=None)
+        return seeded(model, **inputs, logits_processor=[form(steer)], eos_token_id=None)
 
     inputs = padded(5, 9)
     plain = seeded(both[1], **inputs, eos_token_id=None)
@@ -222,6 +239,21 @@ def test_a_callbacks_edit_in_place_counts_from_the_next_token(both, callback):
 
     inputs = padded(5)
     assert torch.equal(*map(run, both)) and report(both[0]).loop.startswith(FAST)
+
+
+def test_a_criterion_may_overwrite_the_last_token(both):
+    force = [lambda ids, _, **__: ids[:, -1].fill_(7) < 0]
+    inputs, settings = padded(5, 9), {"return_dict_in_generate": True, "output_logits": True}
+    assert_same(*(seeded(model, **inputs, **settings, stopping_criteria=force).logits for model in both))
+
+
+def test_no_needless_step_draws_dropout_noise(both):
+    inputs, draws = padded(5), []
+    for model in both:
+        model = with_lora(model, target_modules=["q_proj"], lora_dropout=0.3).train()
+        seeded(model, **inputs, eos_token_id=list(range(400)))
+        draws.append(torch.rand(2, device=DEVICE))
+    assert torch.equal(*draws) and report(both[0]).loop.startswith(FAST)
 
 
 def test_only_a_users_streamer_has_the_model_checked_for_each_token(both):

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
+from gptoss_compile.generation import forward
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from gptoss_compile.runtime.cache import Resident
 from helpers import DEVICE, assert_same, assert_same_cache, padded, pair, tokens, with_lora
@@ -101,6 +102,63 @@ def test_a_hook_that_raises_leaves_the_cache_as_stock_does(route):
                 model(column, **{CACHE_ARGUMENT: cache})
     assert_same_cache(*caches)
     assert [layer.get_seq_length() for layer in caches[0].layers] == [13, 13, 12, 12]
+
+
+@pytest.mark.oldest
+def test_a_crop_by_a_tensor(route):
+    both, ids, results = pair(num_hidden_layers=4), tokens(1, 14), []
+    for model in both:
+        (cache := DynamicCache(config=model.config)).activate_past_recording()
+        model(ids[:, :12], **{CACHE_ARGUMENT: cache})
+        cache.crop(torch.tensor(-2, device=DEVICE))
+        logits = model(ids[:, 12:13], **{CACHE_ARGUMENT: cache}).logits
+        results.append((logits, [int(layer.get_seq_length()) for layer in cache.layers]))
+    assert_same(*results)
+
+
+@pytest.mark.oldest
+def test_a_cache_whose_full_layers_were_thinned_out(route):
+    both, ids, results = pair(num_hidden_layers=4), tokens(1, 25), []
+    with pytest.warns(UserWarning, match="the cache's layers differ in length"):
+        for model in both:
+            cache = model(ids[:, :20])[CACHE_ARGUMENT]
+            for layer in cache.layers[1::2]:
+                layer.keys, layer.values = layer.keys[:, :, 10:], layer.values[:, :, 10:]
+            results.append([model(part, **{CACHE_ARGUMENT: cache}).logits for part in ids[:, 20:].split(4, 1)])
+    assert_same(*results)
+
+
+def shrink_and_restore(model):
+    """As offloading does. Another tensor takes the old memory."""
+    weight = model.model.layers[0].self_attn.o_proj.weight
+    values, storage = weight.detach().clone(), weight.untyped_storage()
+    storage.resize_(0)
+    taken = torch.full_like(values, torch.nan)
+    storage.resize_(values.nbytes)
+    weight.copy_(values)
+    return taken
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.resize_token_embeddings(500, mean_resizing=False),
+        lambda model: setattr(model.model.embed_tokens, "max_norm", 0.01),
+        shrink_and_restore,
+    ],
+)
+def test_no_step_runs_ahead_where_a_stale_one_would_do_harm(change, replays):
+    both, ids, results = pair(), tokens(1, 6), []
+    for model in both:
+        cache = DynamicCache(config=model.config)
+        for column in ids.split(1, 1):
+            model(column, **{CACHE_ARGUMENT: cache})
+        torch.manual_seed(0)
+        _, last = change(model), ids.new_tensor([[model.config.vocab_size - 1]])
+        with mock.patch.object(forward, "_start", side_effect=forward._start) as start:
+            results.append(model(last, **{CACHE_ARGUMENT: cache}).logits)
+        assert replays and not any(call.kwargs["captured"] for call in start.call_args_list)
+    assert_same(*results)
 
 
 def test_one_graph_serves_every_cache(replays):

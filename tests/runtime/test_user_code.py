@@ -1,12 +1,16 @@
 """Hooks, wrappers and edits of the stack run as Python, on what stock would give them."""
 
 import copy
+import functools
+import io
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from gptoss_compile import NotFusedError, optimize, report, restore
+from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import (
     DEVICE,
     OPS,
@@ -115,6 +119,73 @@ def test_a_pre_hook_may_change_the_mask_and_the_angles(in_place, route):
     for model in both:
         model.model.layers[1].register_forward_pre_hook(hook, with_kwargs=True)
     assert_same_answers(both, **padded(5, 11))
+
+
+def test_a_hook_may_copy_and_save_its_mask(route):
+    both, inputs, seen = pair(), padded(5, 11), []
+
+    def hook(module, args, kwargs):
+        torch.save(kwargs["attention_mask"], file := io.BytesIO())
+        seen.append((copy.deepcopy(kwargs["attention_mask"]), torch.load(io.BytesIO(file.getvalue()))))
+
+    for model in both:
+        model.model.layers[1].register_forward_pre_hook(hook, with_kwargs=True)
+        model(**inputs)
+    assert_same(*seen)
+
+
+@pytest.mark.parametrize("number", [0, 1, 3])
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+def test_a_layer_may_be_skipped(number, route):
+    both = pair(num_hidden_layers=4)
+    for model in both:
+        model.model.layers[number].forward = lambda hidden, *_, **__: hidden
+        assert model(tokens(1, 4))[CACHE_ARGUMENT].layers[number].keys is None
+    inputs = padded(4) if number == 0 else padded(5, 11)
+    assert torch.equal(*(seeded(model, **inputs, max_new_tokens=3) for model in both))
+
+
+def test_a_hook_may_take_a_step_while_hidden_states_are_recorded(route):
+    both, ids, results = pair(), tokens(1, 5), []
+    for model in both:
+        step = functools.partial(model, ids[:, :1], **{CACHE_ARGUMENT: model(ids)[CACHE_ARGUMENT]})
+
+        def hook(*_, steps=[step]):  # noqa: B006
+            if steps:
+                steps.pop()()
+
+        model.model.layers[0].register_forward_hook(hook)
+        results.append(model(ids, output_hidden_states=True).hidden_states)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("patched", ["model", "backbone", "rotary", "call"])
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+def test_a_patched_class_runs_even_under_a_librarys_decorator(patched, route, monkeypatch):
+    both, calls = pair(), []
+    module = {"backbone": both[0].model, "rotary": both[0].model.rotary_emb}.get(patched, both[0])
+    kind, name = type(module), "__call__" if patched == "call" else "forward"
+    stock = getattr(kind, name)
+
+    @torch.no_grad()
+    def counted(self, *args, **kwargs):
+        calls.append(self is module)
+        return stock(self, *args, **kwargs)
+
+    monkeypatch.setattr(kind, name, counted)
+    assert_same_answers(both, **padded(5, 11))
+    assert calls == [True] * 12 + [False] * 12
+
+
+def test_torch_func_and_forward_mode_get_stocks_derivatives():
+    hidden, direction, results = *torch.randn(2, 2, 3, 96, device=DEVICE), []
+    for model in pair():
+        lens = torch.nn.Sequential(model.model.norm, model.lm_head)
+        model(tokens(1, 3))
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(lens(forward_ad.make_dual(hidden, direction))).tangent
+        results.append((tangent, torch.func.jvp(lens, (hidden,), (direction,)), torch.vmap(lens)(hidden)))
+    assert_same(*results)
 
 
 def test_global_hooks_see_every_module(route):
