@@ -59,6 +59,8 @@ def measure(run: Run) -> None:
         run.measure("reading hook on every layer", contender, _hooked, model, layers, read, *both)
         logits = {"output_logits": True, "return_dict_in_generate": True}
         run.measure("output_logits", contender, timed.decode, model, *both, **logits)
+        states = {"output_hidden_states": True, "return_dict_in_generate": True}
+        run.measure("output_hidden_states", contender, timed.decode, model, *both, **states)
         run.measure("stop strings", contender, until_stop, model, *both)
         run.measure("LoRA on attention", contender, _with_lora, model, *both)
         everywhere = {"target_parameters": EXPERT_WEIGHTS}
