@@ -5,7 +5,7 @@ their own: where a gradient is needed, they run as steps that have one.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,14 @@ def needs_gradient(*arguments: Any) -> bool:
     return torch.is_grad_enabled() and any(
         needs_gradient(*each) if isinstance(each, list) else isinstance(each, Tensor) and each.requires_grad
         for each in arguments
+    )
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    """The backward of a backward. `once_differentiable` is not tied to its inputs, so `autograd.grad` would skip it."""
+    raise RuntimeError(
+        "gptoss_compile's ops have no second derivative, which torch.autograd.functional.jvp also takes. "
+        "Use torch.func, or call gptoss_compile.restore(model) first"
     )
 
 

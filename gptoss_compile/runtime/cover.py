@@ -31,11 +31,15 @@ def as_stock() -> Iterator[None]:
         _as_stock.reset(token)
 
 
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def stands_aside() -> bool:
     """An export, a graph that someone else compiles of a part, `torch.func` and forward-mode AD get the stock code."""
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         return True
-    return _as_stock.get() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _as_stock.get() or is_transformed()
 
 
 def unit_of(module: Any) -> Unit | None:

@@ -119,8 +119,19 @@ def _is_run_again(layer: Any, mask: Any) -> bool:
     return torch._C._current_graph_task_id() != -1 and layer in mask.call.layers and not user_code.around(layer)
 
 
+def _may_recompute(layer: Any, call: Call, bound: Bound, named: dict[str, Any], inputs: Sequence[Tensor]) -> bool:
+    """That hides the gradient of the router's logits. With trl's kind of checkpointing, they only balance the load."""
+    if call.holes is not None or not training.can_recompute(bound, *inputs[1:]):
+        return False
+    function = layer._gradient_checkpointing_func if layer.gradient_checkpointing and layer.training else None
+    balances = getattr(function, "keywords", {}).get("use_reentrant") is False
+    return balances or not (call.recorded | named)["output_router_logits"]
+
+
 def _run(layer: Any, unit: Unit, bound: Bound, named: dict[str, Any], cache: Any, *inputs: Tensor) -> Tensor:
-    with sum_unread() if _is_run_again(layer, named.get("attention_mask")) else contextlib.nullcontext():
+    if type(mask := named.get("attention_mask")) is Mask:  # Our own checkpoint runs this alone again.
+        named = named | {"attention_mask": mask.as_first_seen_by(layer)}
+    with sum_unread() if _is_run_again(layer, mask) else contextlib.nullcontext():
         return bound(*inputs, attend_for(layer.self_attn, unit, named, cache))[0]
 
 
@@ -133,6 +144,8 @@ def forward(layer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
         if first + 1 < end:
             mask.call.ahead = first + 1, end, result
             return result
+    if type(mask) is Mask:
+        kwargs["attention_mask"] = mask = mask.as_first_seen_by(layer)
     named = dict(zip(ARGUMENTS, args, strict=False), **kwargs)
     inputs = attention_inputs(named)
     bound = obstacle(layer, stock) or (
@@ -152,7 +165,7 @@ def forward(layer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
         if not torch.is_grad_enabled():
             if not checkpoints and (result := _try_replay(layer, bound, named, inputs)) is not None:
                 return result
-        elif (cache is None or own_checkpoint) and call.holes is None and training.can_recompute(bound, *inputs[1:]):
+        elif (cache is None or own_checkpoint) and _may_recompute(layer, call, bound, named, inputs):
             return training.recomputed(call, bound, window, inputs, _is_run_again(layer, mask))
     if own_checkpoint:
         run = functools.partial(_run, layer, unit, bound, named, None)

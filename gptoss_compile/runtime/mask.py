@@ -18,16 +18,25 @@ class Mask(Tensor):
     call: Call
     kind: str
     built: Tensor | None
+    unread_for: set[Any]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, call: Call, kind: str, dtype: torch.dtype, device: torch.device) -> "Mask":
         shape = call.shape[0], 1, call.shape[1], call.sizes[kind][0]
         self = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self.call, self.kind, self.built = call, kind, None
+        self.call, self.kind, self.built, self.unread_for = call, kind, None, set()
         return self
 
     def __init__(self, *_: Any) -> None:
         pass
+
+    def as_first_seen_by(self, layer: Any) -> "Mask":
+        """Checkpointing must run a layer again by the same route, although a later hook has read the mask."""
+        if self.built is None:
+            self.unread_for.add(layer)
+        elif self.call.finished and layer in self.unread_for:
+            return Mask(self.call, self.kind, self.dtype, self.device)
+        return self
 
     def anew(self) -> Tensor:
         mask, keys = self.call.masking(self.kind, self.device), self.shape[3]

@@ -21,7 +21,7 @@ from . import parts
 from .attention import cache_of
 from .cache import is_uneven
 from .call import Call
-from .cover import UNIT, as_stock, cover, stands_aside
+from .cover import UNIT, as_stock, cover, is_transformed, stands_aside
 from .layers import cover_layers
 from .mask import masks_of
 from .warm_up import warm_up
@@ -118,6 +118,8 @@ def forward(backbone: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any)
     state = state_of(backbone)
     # To torch 2.11's Dynamo `is_exporting()` is always true, and only that version's flag tells.
     exports = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    if state and state.options.invariant and not torch.compiler.is_dynamo_compiling() and is_transformed():
+        raise NotFusedError("invariant=True cannot be kept under torch.func or forward-mode AD, which run stock's code")
     if state is None or (exports if torch.compiler.is_dynamo_compiling() else stands_aside()):
         return stock(*args, **kwargs)
     return _forward(backbone, state, stock, args, kwargs)

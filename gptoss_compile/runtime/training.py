@@ -4,22 +4,24 @@ Launching the backward's kernels one by one takes several times as long as runni
 costs far less, and needs no memory between the two, as under checkpointing.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..compile.units import Bound
 from ..ops import linear
+from ..ops.library import refuse_second_derivative
 from ..ops.moe import sum_unread
 from .batch import Batch
 from .call import Call
 from .replay import bucket, replays_of
 
 MOST_TRAINED = 1 << 23  # Values. Their gradients are copied out of the graph.
+HIDDEN_GRADIENT = "the gradient of router logits stays inside a checkpointed layer: turn checkpointing off to read it"
 
 
 def _trained(bound: Bound) -> list[int]:
@@ -40,6 +42,11 @@ class _Layer:
         self.size = bucket(max(self.tokens, linear.MOST_TOKENS + 1))  # Fewer would round otherwise without gradients.
         self.experts = call.config.num_local_experts
         self.length = self.size if batch.length == self.size else 0
+        self.versions = self._versions()
+        self.logits: Callable[[], Tensor | None] = lambda: None  # The router's, as the caller has them.
+
+    def _versions(self) -> list[int]:
+        return [w._version for w in self.bound.weights if isinstance(w, Tensor) and not w.is_inference()]
 
     def _run(self, body: Any, *inputs: Tensor) -> Sequence[Tensor]:
         rows = [x.expand(self.shape[0], -1, -1).flatten(0, 1) if x.dim() == 3 else x for x in inputs]
@@ -72,10 +79,24 @@ class _Layer:
         return result.view(inputs[0].shape).detach(), logits.detach()  # A caller may write to what is no view.
 
     def backward(self, *inputs: Tensor) -> list[Tensor]:
+        if self._versions() != self.versions:
+            raise RuntimeError("a layer's weight was modified by an inplace operation between forward and backward")
+        if (logits := self.logits()) is not None and (logits.retains_grad or logits._backward_hooks):
+            raise RuntimeError(HIDDEN_GRADIENT)
         d_hidden, *flat = self._run(self._backward, *inputs)
         weights = [self.bound.weights[place] for place in self.trained]
         parts = flat[0].split([weight.numel() for weight in weights]) if flat else ()
         return [d_hidden[: self.tokens].view(inputs[0].shape), *map(Tensor.view_as, parts, weights)]
+
+
+class _Final(torch.autograd.Function):
+    """Ties gradients to what they depend on, under `create_graph=True`."""
+
+    backward = staticmethod(refuse_second_derivative)
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+        return tuple(gradient.clone() for gradient in gradients)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -88,9 +109,13 @@ class _Recomputed(torch.autograd.Function):
         return layer.forward(*inputs[:3])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
-        d_hidden, *others = ctx.layer.backward(*d_results, *ctx.saved_tensors[:3])
+        saved = ctx.saved_tensors
+        with torch.no_grad():
+            gradients = ctx.layer.backward(*d_results, *saved[:3])
+        if torch.is_grad_enabled():
+            gradients = _Final.apply(gradients, *d_results, *saved)
+        d_hidden, *others = gradients
         return None, None, d_hidden, None, None, *others
 
 
@@ -98,5 +123,6 @@ def recomputed(call: Call, bound: Bound, window: int | None, inputs: Sequence[Te
     """If the result goes `unread`, nothing is computed: the backward needs only the inputs."""
     layer = _Layer(call, call.alone(inputs[0]), bound, window)
     result, logits = _Recomputed.apply(layer, unread, *inputs, *(bound.weights[place] for place in layer.trained))
+    layer.logits = weakref.ref(logits)
     bound.record(logits)
     return result

@@ -61,7 +61,7 @@ def unpack(backbone: nn.Module, trainable: set[str]) -> None:
     for key, experts, name in _slots(backbone):
         if isinstance(weight := getattr(experts, name), Packed):
             bias = getattr(experts, f"{name}_bias")
-            trains = key in trainable and bias.requires_grad
+            trains = weight.requires_grad or (key in trainable and bias.requires_grad)
             dense = nn.Parameter(as_whole(weight.dense(), bias), requires_grad=trains)
             if not weight.is_meta:
                 setattr(dense, ENCODING, mxfp4.encoding(weight.blocks, weight.scales).cpu())

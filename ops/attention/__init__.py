@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import cpu
 from ..checks import check_float, check_shape
-from ..library import LIBRARY
+from ..library import LIBRARY, refuse_second_derivative
 from ..target import has_kernels, without_autocast
 from . import portable
 from .mask import Mask
@@ -162,3 +162,4 @@ gradients.register_fake(
     lambda d_out, out, lse, q, *rest: (torch.empty_like(out), *(x.new_empty(x.shape) for x in rest[:3]))
 )
 _forward.register_autograd(_gradients, setup_context=_save)
+gradients.register_autograd(refuse_second_derivative)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..library import private_op
 from ..target import has_kernels
@@ -76,7 +75,6 @@ class _WithoutPast(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         return *gradients(d_out, *ctx.saved_tensors, None, None, ctx.scale, False, None), *[None] * ctx.others
 

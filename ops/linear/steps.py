@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import cpu
 from ..library import needs_gradient
@@ -86,10 +85,9 @@ class _Rope(torch.autograd.Function):
         return _rotate(q, k, cos, sin)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return *_rotate(d_q, d_k, cos, -sin), None, None
+        return *rope(d_q, d_k, cos, -sin), None, None
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

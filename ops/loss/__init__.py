@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..library import refuse_second_derivative
 from ..target import accumulator, has_kernels, without_autocast
 from . import reference
 
@@ -79,3 +80,4 @@ def _gradients(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ..
 linear_loss.register_fake(_outputs)
 _backward.register_fake(_gradient_outputs)
 linear_loss.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(refuse_second_derivative)

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import cpu
 from ..checks import check_float, check_shape
-from ..library import private_op
+from ..library import private_op, refuse_second_derivative
 from ..mxfp4 import BLOCK
 from ..target import has_kernels, without_autocast
 from . import backward, on_cpu, reference
@@ -151,6 +150,7 @@ def _gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
 
 
 mxfp4_moe.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(refuse_second_derivative)
 
 
 def _with_residual(x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Tensor:
@@ -171,9 +171,13 @@ class _Experts(torch.autograd.Function):
         return _with_residual(*inputs[:11], residual, inputs[11:], scalings, invariant)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, d_out.flatten(0, -2)), d_out if ctx.needs_input_grad[-3] else None, None, None
+        return (
+            *_gradients(ctx, d_out.reshape(-1, d_out.shape[-1])),
+            d_out if ctx.needs_input_grad[-3] else None,
+            None,
+            None,
+        )
 
 
 @private_op(

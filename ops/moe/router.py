@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import cpu, norm
 from ..library import needs_gradient, private_op
@@ -34,7 +33,6 @@ class _TopKSoftmax(torch.autograd.Function):
         return weights, indices
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_weights: Tensor, _: Tensor) -> tuple[Tensor, None]:
         weights, indices = ctx.saved_tensors
         weighted = d_weights.to(accumulator(weights.dtype)) * weights

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import cpu
 from ..checks import check_float, check_shape
+from ..library import refuse_second_derivative
 from ..target import has_kernels
 from . import reference
 
@@ -80,3 +81,4 @@ rms_norm.register_fake(lambda x, *_: x.new_empty(x.shape))
 _backward.register_fake(lambda d_normed, d_total, total, *_: total.new_empty(total.shape))
 add_rms_norm.register_autograd(_gradients, setup_context=_save)
 rms_norm.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(refuse_second_derivative)

@@ -53,6 +53,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(x, packed.Expandable) and is_fake(x.experts.blocks) for x in tree_leaves(tree))
 
 
+def counting_writes() -> Any:
+    """Autograd saves the bytes, so it must see their views and writes, which it does not from inside a dispatch."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+
+
 def _as_mode_of(base: Tensor) -> Any:
     """A view shares its base's version counter, so only one of an inference tensor may be an inference tensor."""
     return torch.inference_mode(torch.is_inference_mode_enabled() and base.is_inference())
@@ -70,6 +75,7 @@ def _without_expanding(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _selected(first, lambda part: op(part, 0, rest[1]))
     if (
         op is aten.zeros_like.default
+        and torch._C._current_graph_task_id() == -1  # A backward goes on to write a gradient there.
         and (like := op(first.blocks.new_empty(0, dtype=first.dtype), **kwargs)).is_floating_point()
     ):
         return packed.Packed(*(op(part, device=like.device) for part in (first.blocks, first.scales)), like.dtype)
@@ -91,7 +97,9 @@ def _view(base: "packed.Expandable", like: Tensor) -> Tensor:
     run = run and like.stride(0) > 0 and not like.stride(0) % size and not offset % size
     reached = slice(first, last + 1, like.stride(0) // size if run else 1)
     with _as_mode_of(base):
-        experts = packed.Packed(source.blocks[reached], source.scales[reached], source.dtype)
+        with counting_writes():
+            parts = source.blocks[reached], source.scales[reached]
+        experts = packed.Packed(*parts, source.dtype)
         return experts if run else packed.PackedView(experts, like.shape, like.stride(), offset % size, like.dtype)
 
 

@@ -7,11 +7,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import mxfp4, packed
-from .reads import expanded, is_traced
+from .reads import counting_writes, expanded, is_traced
 
 aten = torch.ops.aten
 ASSIGNMENTS = (aten.copy_, aten.fill_, aten.zero_)
-ONE_BY_ONE: dict[Any, Any] = {aten._foreach_copy_: Tensor.copy_, aten._foreach_zero_: Tensor.zero_}
+ONE_BY_ONE: dict[Any, tuple[Any, int]] = {  # With the number of arguments that count.
+    aten._foreach_copy_: (Tensor.copy_, 2),
+    aten._foreach_lerp_: (Tensor.lerp_, 3),
+    aten._foreach_zero_: (Tensor.zero_, 1),
+}
 Call = tuple[Any, Any, dict[str, Any]]  # An op, its arguments and its keyword arguments.
 
 
@@ -34,9 +38,10 @@ def targets(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def write(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if each := ONE_BY_ONE.get(op.overloadpacket):
-        for tensors in zip(*args[: 1 + (each is Tensor.copy_)], strict=True):
-            each(*tensors)
+    if op.overloadpacket in ONE_BY_ONE:
+        each, count = ONE_BY_ONE[op.overloadpacket]
+        for place in range(len(args[0])):
+            each(*(x[place] if isinstance(x, list | tuple) else x for x in args[:count]))
         return None
     if op.name() == "c10d::broadcast_":
         return _broadcast(op, *args)
@@ -49,8 +54,9 @@ def write(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return target
     calls = [(op, args, kwargs)] if _moves_bytes(op, args) else _by_expert(op, args, kwargs)
     for experts, result in [_staged(*call) for call in calls]:
-        experts.blocks.copy_(result.blocks)
-        experts.scales.copy_(result.scales)
+        with counting_writes():
+            experts.blocks.copy_(result.blocks)
+            experts.scales.copy_(result.scales)
     return target
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import warnings
 
@@ -5,11 +6,13 @@ import peft
 import pytest
 import torch
 from accuracy import assert_accurate
+from torch.optim import swa_utils
 
 from gptoss_compile import optimize, report
 from gptoss_compile.ops import moe
 from gptoss_compile.runtime import replay
 from helpers import (
+    DEVICE,
     EXPERT_WEIGHTS,
     assert_same,
     assert_same_logits,
@@ -103,6 +106,87 @@ def test_hidden_states_are_in_the_graph_and_it_can_be_kept(route):
         outputs.logits.square().mean().backward()
         found.append((outputs.hidden_states[1].grad, model.model.layers[0].self_attn.sinks.grad))
     assert_same(*found)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("part", ["layers", "norm"])
+def test_a_second_derivative_raises_by_every_route(part, route):
+    model, stock = (m.requires_grad_(False) for m in pair())
+    embeddings, found = torch.randn(2, 7, 96, device=DEVICE, requires_grad=True), []
+    for each in (model, stock):
+        each(tokens(1, 2))
+        hidden = (
+            each.model.norm(embeddings)
+            if part == "norm"
+            else each.model(None, inputs_embeds=embeddings, use_cache=False)[0]
+        )
+        found += torch.autograd.grad(hidden.sin().sum(), embeddings, create_graph=True)
+    assert_same(*found)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(found[0].square().sum(), embeddings)
+
+
+@pytest.mark.oldest
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+def test_gradients_of_router_logits(route):
+    both, ids = pair(), tokens(2, 9)
+
+    def router_gradients(model):
+        outputs = model.train()(ids, labels=ids, output_router_logits=True, use_cache=False)
+        for logits in outputs.router_logits:
+            logits.retain_grad()
+        outputs.loss.backward()
+        return [logits.grad for logits in outputs.router_logits]
+
+    assert_same(*map(router_gradients, both))
+    both[0].gradient_checkpointing_enable({"use_reentrant": False})
+    with pytest.raises(RuntimeError, match="checkpointing off") if route == "replayed" else contextlib.nullcontext():
+        assert_same(*map(router_gradients, both))
+
+
+@pytest.mark.oldest
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+def test_a_hook_may_read_the_mask_under_checkpointing(route):
+    both, inputs = pair(num_hidden_layers=4), padded(9, 5)
+    for model in both:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.model.layers[2].register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"attention_mask": kwargs["attention_mask"] + 0}), with_kwargs=True
+        )
+    ours, theirs = (gradients(model, inputs) for model in both)
+    assert_same(ours, {name: theirs[name] for name in ours})
+
+
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+@pytest.mark.parametrize("index", [slice(None), 2])
+def test_an_edit_of_packed_experts_before_the_backward_raises_as_in_stock(index, route):
+    for model in pair():
+        loss = model(ids := tokens(2, 9), labels=ids, use_cache=False).loss
+        with torch.no_grad():
+            model.model.layers[1].mlp.experts.down_proj[index].zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.oldest
+def test_experts_that_were_unfrozen_while_packed_train():
+    both, inputs = pair(), padded(9, 5)
+    for model in both:
+        model.requires_grad_(False).model.layers[0].mlp.experts.down_proj.requires_grad_()
+    expected = gradients(both[1], inputs)
+    assert_same(gradients(both[0], inputs), expected)
+    assert_same(gradients(optimize(both[0], experts="dense"), inputs), expected)
+
+
+def test_an_average_of_the_weights_keeps_unchanged_experts_packed():
+    model, _ = pair()
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.75))
+    average.update_parameters(model)
+    expected = model.lm_head.weight.detach() * 1.25
+    model.lm_head.weight.detach().mul_(2)
+    average.update_parameters(model)
+    assert_same(average.module.lm_head.weight, expected)
+    assert torch.equal(*(m.model.layers[0].mlp.experts.down_proj.blocks for m in (average.module, model)))
 
 
 @pytest.mark.oldest
