@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from . import norm, stock
 from .fusion import Outcome, PatternPass, Skip
-from .graph import Scope, has_one_dtype
+from .graph import Scope, has_one_dtype, value_of
 from .matcher import Match
 from .pattern import Draw, Pattern
 
@@ -77,6 +77,8 @@ class Router(PatternPass):
         return super().run(scope)
 
     def replacement(self, match: Match, scope: Scope) -> tuple[Callable[..., Any], dict[str, Any]]:
+        if hasattr(value_of(match.inputs["router"]), "__tensor_flatten__"):
+            raise Skip("the router's weight is quantized")
         if not has_one_dtype(match.results[2], *(match.inputs[name] for name in ("x", "router", "bias"))):
             raise Skip("the router and its input differ in dtype")
         return super().replacement(match, scope)

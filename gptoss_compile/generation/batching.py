@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import ContinuousBatchingConfig
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
+from ..diagnostics.log import NotFusedError
 from ..hf.overrides import override
 from ..runtime.batch import Attend
 from ..runtime.warm_up import warm_up
@@ -26,6 +27,8 @@ ATTENTION = "paged|gptoss_flash"  # For a name with "flash" in it, the manager b
 KV_PADDING = 1 << 18  # The manager captures a graph for each multiple of this. Our kernels never read the padding.
 SPARING = 0.6  # The share of a capped card that the manager may take. CUDA graphs need the rest.
 LAYOUT = "_gptoss_compile_layout"
+ENGINE = "_gptoss_compile_engine"
+CHANGED = "the model changed while its batching manager was running. Stop the manager first, and then start another"
 KEPT_MANAGER = "_cached_continuous_batching_manager"
 
 
@@ -54,8 +57,22 @@ def _forward(engine: Engine, input_ids: Tensor, position_ids: Tensor, cache: Any
     return MoeCausalLMOutputWithPast(logits=logits[None])
 
 
+def _check_model(view: Any, processor: Any, stock: Callable[[], bool]) -> bool:
+    """Behind `prepare_next_batch`, since a CUDA graph of the manager's runs none of our Python."""
+    if has_work := stock():
+        try:
+            engine = vars(view)[ENGINE].renewed()
+        except NeedsStockLoop as reason:
+            raise RuntimeError(f"{CHANGED}: {reason}") from None
+        if engine.identity != vars(view)[ENGINE].identity:
+            raise RuntimeError(CHANGED)
+        vars(view)[ENGINE] = engine
+    return has_work
+
+
 def _build_processor(manager: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     processor = stock(*args, **kwargs)
+    override(processor, "prepare_next_batch", functools.partial(_check_model, manager.model))
     layout = Layout(processor.cache, manager.model.config.num_hidden_layers)
     vars(processor.cache).update({LAYOUT: layout, "extend_read_and_write_indices": layout.list_pages})
     if manager.model.device.type == "cuda":
@@ -81,6 +98,7 @@ def _allowed_share(device: torch.device) -> float:
 
 def _view_of(model: Any) -> Any:
     view = copy.copy(model)
+    vars(view).pop(KEPT_MANAGER, None)  # One of stock's, from before `optimize` or from while there was a hook.
     view.config = copy.deepcopy(model.config)
     view.config._attn_implementation = ATTENTION
     return view
@@ -101,6 +119,8 @@ def start(
             engine = Engine(model.eval(), state)
             require(not engine.cut, engine.cut)
         except NeedsStockLoop as reason:
+            if state.options.invariant:
+                raise NotFusedError(f"invariant=True cannot be kept in continuous batching: {reason}") from None
             state.log.loop = f"continuous batching on stock's attention, because {reason}"
             state.log.warn_once(state.log.loop)
             return stock(generation_config, continuous_batching_config, *args, **kwargs)
@@ -113,6 +133,7 @@ def start(
             warm_up(model.model, state, engine.like, [(1, 8**power) for power in range(5)], False)
         view = _view_of(model)
         view.forward = functools.partial(_forward, engine)
+        vars(view)[ENGINE] = engine
         view._supports_logits_to_keep = lambda: True
         state.kept["batching"] = engine.identity, view
     embedded = getattr(generation_config or model.generation_config, "continuous_batching_config", None)

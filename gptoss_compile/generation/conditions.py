@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor, nn
 from transformers import GenerationMixin, GptOssForCausalLM
 
 from ..hf import user_code
@@ -39,6 +40,7 @@ def check_around_layers(model: Any) -> None:
         require(not (found := user_code.around(module)), f"{name} {found}")
     for name in ("embed_tokens", "rotary_emb"):
         require(not (found := user_code.inside(getattr(backbone, name))), f"in model.{name}, {found}")
+    require(type(backbone.embed_tokens.weight) in (Tensor, nn.Parameter), "the embedding is quantized or sharded")
     require(backbone.embed_tokens.max_norm is None, "the embedding rescales its own weights")
     for name in STOCK_STEPS:
         method = getattr(getattr(model, name), "__func__", None)

@@ -36,9 +36,8 @@ class Sampler:
         self.processors, self.samples = list(processors), bool(config.do_sample)
         self.calls_back = any(map(runs_user_code, processors))
         keeps_scores = config.return_dict_in_generate and config.output_scores
-        self.split, self.candidates = (
-            _shortlist(self.processors) if self.samples and not keeps_scores else (len(processors), 0)
-        )
+        shortens = self.samples and not (keeps_scores or self.calls_back)  # A user's scores may all tie.
+        self.split, self.candidates = _shortlist(self.processors) if shortens else (len(processors), 0)
         # No rounding can change which logit is the largest.
         plain = not (self.samples or config.return_dict_in_generate) and {*map(type, processors)} <= {*MINIMUM_LENGTHS}
         self.dtype = None if plain else torch.float32
@@ -55,15 +54,21 @@ class Sampler:
             self.banned[id(processor)] = ends[(ends >= 0) & (ends < scores.shape[1])]
         return (scores.clone() if self.dtype else scores).index_fill_(1, self.banned[id(processor)], -torch.inf)
 
-    def along(self, sequence: Tensor, draft: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The marked tokens and the scores, for the logits after one row and after each token of its draft."""
+    def along(self, sequence: Tensor, draft: Tensor, logits: Tensor, ends: list[int]) -> tuple[Tensor, Tensor]:
+        """The marked tokens and the scores, for the logits after one row and after each token of its draft.
+
+        Other processors may keep state or refuse a text, so they see only what plain decoding would show them.
+        """
         lengths = range(sequence.shape[1] + 1, sequence.shape[1] + len(logits))
         if all(
             type(p) in WARPERS or (type(p) in MINIMUM_LENGTHS and _shortest(p) not in lengths) for p in self.processors
         ):
             return self(sequence, logits)[1:]
-        longer = torch.cat([sequence, draft.to(sequence)], 1)
-        each = [self(longer[:, : sequence.shape[1] + n], logits[n : n + 1]) for n in range(len(logits))]
+        longer, each = torch.cat([sequence, draft.to(sequence)], 1), []
+        for place, drafted in enumerate([*draft[0].tolist(), None]):
+            each.append(self(longer[:, : sequence.shape[1] + place], logits[place : place + 1]))
+            if drafted in ends or int(each[-1][1]) != drafted:
+                break
         return torch.cat([found[1] for found in each]), torch.cat([found[2] for found in each])
 
     def _noise(self, scores: Tensor) -> Tensor:

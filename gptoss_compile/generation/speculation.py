@@ -45,7 +45,7 @@ class Speculation:
             return False
         inputs = torch.tensor([[self.text[-1], *draft]], device="cpu")
         logits = self.decoder.try_out(inputs).to(answer.sequences.device, torch.float32)
-        marked, scores = self.sampler.along(answer.sequences, inputs[:, 1:], logits)
+        marked, scores = self.sampler.along(answer.sequences, inputs[:, 1:], logits, answer.ends)
         chosen = marked[:, 0].tolist()
         accepted = [*map(int.__eq__, chosen, draft), False].index(False)
         count = answer.extend(marked, chosen[: accepted + 1], scores=scores, logits=logits)

@@ -15,12 +15,13 @@ SETTINGS = ("scaling", "lora_variant", "_active_adapter", "merged_adapters")  # 
 PARTS = ("lora_A", "lora_B", "lora_dropout")
 
 
-def _is(module: Any, name: str) -> bool:
-    return type(module).__name__ == name and type(module).__module__ == "peft.tuners.lora.layer"
+def _is(module: Any, name: str, file: str = "layer") -> bool:
+    return type(module).__name__ == name and type(module).__module__ == f"peft.tuners.lora.{file}"
 
 
 def is_lora(module: Any) -> bool:
-    return _is(module, "Linear") or (_is(module, "ParamWrapper") and hasattr(module, "get_delta_factors"))
+    is_linear = _is(module, "Linear") or _is(module, "TorchaoLoraLinear", "torchao")  # That differs only in merging.
+    return is_linear or (_is(module, "ParamWrapper") and hasattr(module, "get_delta_factors"))
 
 
 def _active(layer: Any) -> list[str]:

@@ -18,6 +18,10 @@ PUBLISHED_SETTINGS = {
     ],
     "quant_method": "mxfp4",
 }
+TWO_FORMATS = (
+    "a checkpoint has one quantization_config, so it cannot hold packed experts beside other quantized weights. "
+    'Call gptoss_compile.optimize(model, experts="dense") first'
+)
 
 
 def published(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -42,6 +46,8 @@ def save_pretrained(
     **kwargs: Any,
 ) -> Any:
     state = model.state_dict() if state_dict is None else state_dict
+    if getattr(model, "hf_quantizer", None) and any(isinstance(value, Packed) for value in state.values()):
+        raise ValueError(TWO_FORMATS)
     # After `dequantize=True`, transformers 5.17 loses the experts when it tries to undo its conversion.
     kwargs["save_original_format"] = False
     packed = {isinstance(value, Packed) for key, value in state.items() if key.endswith(WEIGHTS)}

@@ -7,6 +7,7 @@ import weakref
 import peft
 import pytest
 import torch
+import transformers
 from accuracy import assert_accurate
 from transformers.models.gpt_oss import modeling_gpt_oss
 
@@ -158,3 +159,27 @@ def test_int8_weights_reach_our_kernels_and_meet_the_accuracy_rule(route):
     with counting_ops() as counts:
         seeded(model, input_ids=ids, max_new_tokens=2)
     assert (counts["_qkv_rope"], counts["_linear"]) == (4, 6) and report(model).loop.startswith("the fast loop")
+
+
+@pytest.mark.parametrize("part", ["embed_tokens", "router", "q_proj"])
+def test_int8_elsewhere_and_under_lora(part, route):
+    quantization = pytest.importorskip("torchao.quantization")
+    both, ids = pair(), tokens(2, 9)
+    for model in both:
+        quantization.quantize_(model, quantization.Int8WeightOnlyConfig(), lambda _, name: name.endswith(part))
+    both = [with_lora(model, target_modules=["q_proj"]) for model in both]
+    assert torch.equal(*(seeded(model, input_ids=ids, max_new_tokens=4) for model in both))
+    assert {miss.pass_name for miss in report(both[0]).misses} <= {"router"}
+    assert report(both[0]).loop.startswith("stock's loop" if part == "embed_tokens" else "the fast loop")
+    assert "cut" not in report(both[0]).loop
+
+
+def test_packed_experts_beside_another_quantizer_say_how_to_save(tmp_path):
+    quantization = pytest.importorskip("torchao.quantization")
+    stock_model().save_pretrained(tmp_path / "dense")
+    settings = transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig())
+    model = optimize(transformers.GptOssForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=settings))
+    with pytest.raises(ValueError, match='experts="dense"'):
+        model.save_pretrained(tmp_path / "int8")
+    optimize(model, experts="dense").save_pretrained(tmp_path / "int8")
+    assert "torchao" in (tmp_path / "int8/config.json").read_text()

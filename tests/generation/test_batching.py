@@ -5,10 +5,10 @@ import torch
 from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import models
-from gptoss_compile import from_pretrained, optimize, report
+from gptoss_compile import NotFusedError, from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
 from gptoss_compile.ops import paged
-from helpers import DEVICE, compiles, pair, small_stock, tokens
+from helpers import DEVICE, compiles, pair, small_stock, stock_model, tokens, with_lora
 
 
 def answers(model, prompts, count, cache=None, **settings):
@@ -89,3 +89,44 @@ def test_hooks_fire_on_stocks_attention(paged_calls):
         assert answers(model, prompts, 4) == one_by_one(stock, prompts, 4)
     assert len(seen) >= 4 and not paged_calls
     assert one_by_one(model, prompts, 4) == one_by_one(stock, prompts, 4)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.merge_adapter(),
+        lambda model: model.disable_adapter_layers(),
+        lambda model: model.base_model.model.model.layers[1].register_forward_hook(lambda *_: None),
+    ],
+)
+def test_a_running_manager_refuses_a_changed_model(change):
+    model, prompt = with_lora(pair()[0], target_modules=["v_proj"]).eval(), [5, 6, 7]
+    settings = GenerationConfig(do_sample=False, eos_token_id=-1)
+    cache = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=32)
+    with model.continuous_batching_context_manager(settings, continuous_batching_config=cache) as manager:
+
+        def ask():
+            return manager.get_result(request_id=manager.add_request(prompt, max_new_tokens=6), timeout=60)
+
+        model.eval().lm_head.weight.data.neg_()
+        assert [ask().generated_tokens] == one_by_one(model.base_model, [prompt], 6)
+        change(model)
+        assert "the model changed while its batching manager was running" in ask().error
+
+
+@pytest.mark.oldest
+def test_a_manager_that_stock_kept_is_not_taken_for_ours(paged_calls):
+    model, prompts = stock_model(), [[5, 6, 7], [8] * 12]
+    expected = answers(model, prompts, 4, persistent_manager=True)
+    assert answers(optimize(model), prompts, 4, persistent_manager=True) == expected and paged_calls
+    model.destroy_cached_continuous_batching_manager()
+
+
+def test_invariance_refuses_hooks_and_leaves_the_model_usable():
+    (model, stock), prompts = pair(options={"invariant": True}), [[5, 6, 7]]
+    with model.model.layers[1].register_forward_hook(lambda *_: None), pytest.raises(NotFusedError, match="has a hook"):
+        answers(model, prompts, 4)
+    with pytest.raises(NotFusedError, match=r"under torch\.func"):
+        torch.func.vjp(lambda x: model(inputs_embeds=x).logits, torch.randn(1, 3, 96, device=DEVICE))
+    assert answers(model, prompts, 4) == one_by_one(stock, prompts, 4)

@@ -108,6 +108,11 @@ def test_custom_processors_and_criteria(both, settings):
     assert_same_tokens(both, **padded(5, 9), **settings)
 
 
+def test_top_k_keeps_every_tie_of_a_users_scores(both):
+    flat = {"logits_processor": [lambda _, scores: scores * 0], "do_sample": True, "top_k": 5}
+    assert_same_tokens(both, **padded(5, 9), **flat)
+
+
 def test_scores_and_logits(both):
     settings = {
         "return_dict_in_generate": True,

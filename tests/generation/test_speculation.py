@@ -111,3 +111,16 @@ def test_with_a_hook_stocks_loop_checks_the_drafts_on_our_cache(route):
     assert torch.equal(*(seeded(model, input_ids=ids, **LOOKUP) for model in both))
     assert report(both[0]).loop == "stock's loop, because there are drafts, and model.layers.0 has a hook"
     assert not report(both[0]).misses
+
+
+@pytest.mark.parametrize("draft", [[12, 13, 14, 15, 16], [12, 77, 78, 1, 16, 17], [12, 77, 14, 15]])
+def test_processors_see_only_what_plain_decoding_shows_them(draft, oracle, route):
+    (model, _), ids, answer, seen = pair(), tokens(1, 5), [12, 77, 78, 1], []
+    oracle(ids[0].tolist() + draft)
+
+    def allowed(_, text):
+        seen.append(text[5:].tolist())
+        return [answer[len(text) - 5]]
+
+    assert seeded(model, input_ids=ids, prefix_allowed_tokens_fn=allowed, **LOOKUP)[0, 5:].tolist() == answer
+    assert seen == [answer[:count] for count in range(4)] and gained(model) >= 1
