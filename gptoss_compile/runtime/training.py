@@ -92,11 +92,13 @@ class _Layer:
 class _Final(torch.autograd.Function):
     """Ties gradients to what they depend on, under `create_graph=True`."""
 
-    backward = staticmethod(refuse_second_derivative)
-
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
         return tuple(gradient.clone() for gradient in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        refuse_second_derivative()
 
 
 class _Recomputed(torch.autograd.Function):
