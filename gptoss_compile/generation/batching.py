@@ -125,9 +125,9 @@ def start(
             state.log.warn_once(state.log.loop)
             return stock(generation_config, continuous_batching_config, *args, **kwargs)
     state.log.loop = "continuous batching, on the generation step"
-    identity, view = state.kept.get("batching", (None, None))
-    if identity != engine.identity:  # A kept manager's CUDA graphs would be stale.
-        stop(model, lambda: None)
+    view: Any = state.kept.get("batching")
+    if view is not None and vars(view)[ENGINE].identity != engine.identity:
+        stop(model, lambda: None)  # A kept manager's CUDA graphs would be stale.
     if not hasattr(view, KEPT_MANAGER):
         with torch.no_grad():
             warm_up(model.model, state, engine.like, [(1, 8**power) for power in range(5)], False)
@@ -135,7 +135,7 @@ def start(
         view.forward = functools.partial(_forward, engine)
         vars(view)[ENGINE] = engine
         view._supports_logits_to_keep = lambda: True
-        state.kept["batching"] = engine.identity, view
+        state.kept["batching"] = view
     embedded = getattr(generation_config or model.generation_config, "continuous_batching_config", None)
     config = copy.copy(continuous_batching_config or embedded or ContinuousBatchingConfig())
     config.use_cuda_graph = engine.capturable and (True if config.use_cuda_graph is None else config.use_cuda_graph)
@@ -152,7 +152,7 @@ def start(
 
 def stop(model: Any, stock: Callable[[], None]) -> None:
     """Behind `destroy_cached_continuous_batching_manager`."""
-    _, view = required_state(model.model).kept.pop("batching", (None, None))
+    view = required_state(model.model).kept.pop("batching", None)
     if view is not None:
         type(model).destroy_cached_continuous_batching_manager(view)
     stock()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime import memory
 from ..runtime.batch import Batch, Numbers, table_of
-from ..runtime.cache import Resident, adopt, make_room
+from ..runtime.cache import Resident, make_room
 from ..runtime.warm_up import warm_up
 from .conditions import NeedsStockLoop, require
 from .drafts import Drafter
@@ -43,21 +43,13 @@ class Decoder:
         self.hidden_states: tuple[Tensor, ...] | None = None  # Of the latest tokens, for the caller.
         self.states: list[Tensor] = []  # Of the latest tokens, until the drafter has them.
         self.layers: list[Any] = []
-        if (
-            reason := engine.cut
-            or (self.taps and "output_hidden_states is on")
-            or (request.tokens is None and EMBEDDED)
-        ):
+        reason = engine.cut or (self.taps and "output_hidden_states is on") or (request.tokens is None and EMBEDDED)
+        if reason:
             require(not drafter, f"there are drafts, and {reason}")
         else:
             self.taps = drafter.taps if drafter else ()
-            require(self._adopt(request.positions.shape[1]), "the cache is offloaded, or does not match the model")
-
-    def _adopt(self, count: int) -> bool:
-        engine, config = self.engine, self.engine.model.config
-        shape = len(self.rows), config.num_key_value_heads, config.head_dim
-        self.layers = adopt(self.request.cache, engine.windows, shape, engine.like, count, self.expected) or []
-        return bool(self.layers)
+            self.layers = engine.adopt(request.cache, len(self.rows), request.positions.shape[1], self.expected)
+            require(self.layers, "the cache is offloaded, or does not match the model")
 
     def _batch(self, rows: Numbers, past: Any, counts: Numbers) -> Batch:
         table, engine = table_of(rows, past, counts, self.request.padding[rows]), self.engine
@@ -77,7 +69,8 @@ class Decoder:
         shapes = [request.positions.shape, (len(self.rows), 1)]
         warm_up(engine.model.model, engine.state, engine.like, shapes, True, engine.model.lm_head)
         logits = self._taken(engine.model._prefill(request.given, config, dict(request.arguments)))
-        self.length, self.fast = request.width, self._adopt(1)
+        self.layers = engine.adopt(request.cache, len(self.rows), 1, self.expected)
+        self.length, self.fast = request.width, bool(self.layers)
         return logits
 
     def _prefill_unpadded(self, steps: tuple[int, ...]) -> Tensor:

@@ -13,6 +13,7 @@ from ..compile.watch import Watch
 from ..hf import user_code
 from ..hf.backbone import is_recording, windows
 from ..runtime.batch import Attend, Batch, Numbers, upload
+from ..runtime.cache import adopt
 from ..runtime.cover import UNIT, stands_aside
 from ..runtime.layers import bind_run
 from ..runtime.model import cover_model, stock_behaviour
@@ -91,6 +92,11 @@ class Engine:
             return Engine(self.model, self.state).held()
         self.state.log.ran |= self.ran
         return self
+
+    def adopt(self, cache: Any, rows: int, count: int, expected: int = 0) -> list[Any]:
+        """The cache's layers, resident and with room for `count` more columns, or none if it is of another kind."""
+        shape = rows, self.model.config.num_key_value_heads, self.model.config.head_dim
+        return adopt(cache, self.windows, shape, self.like, count, expected) or []
 
     def held(self) -> "Engine":
         """Its weights' memory then outlives a weight that is given other data."""

@@ -19,7 +19,6 @@ from ..passes.stock import CACHE_ARGUMENT
 from ..runtime import loss
 from ..runtime.attention import cache_of
 from ..runtime.batch import Batch, Numbers, table_of
-from ..runtime.cache import adopt
 from ..runtime.call import extent
 from ..runtime.cover import stands_aside
 from ..runtime.model import cover_head
@@ -80,8 +79,8 @@ def _read(config: Any, state: State, named: dict[str, Any]) -> Tokens | None:
 
 
 def _start(engine: Engine, tokens: Tokens, captured: bool) -> Step | None:
-    config, rows, taps = engine.model.config, len(tokens.ids), taps_for(engine, tokens.output_hidden_states)
-    layers = adopt(tokens.cache, engine.windows, (rows, config.num_key_value_heads, config.head_dim), engine.like, 1)
+    rows, taps = len(tokens.ids), taps_for(engine, tokens.output_hidden_states)
+    layers = engine.adopt(tokens.cache, rows, 1)
     if not (layers and tokens.ids.device == engine.like.device):
         return None
     if not captured:
@@ -105,8 +104,9 @@ def _own_loop_step(model: Any, state: State, named: dict[str, Any]) -> Any:
         return None
     if step is None:
         return None
-    arguments = {name: named[name] for name in named.keys() - CONSUMED} if engine.cut else {}
+    arguments = {}
     if engine.cut:
+        arguments = {name: named[name] for name in named.keys() - CONSUMED}
         use_cache = model.config.use_cache if named.get("use_cache") is None else named["use_cache"]
         arguments |= {CACHE_ARGUMENT: tokens.cache, "position_ids": named.get("position_ids"), "use_cache": use_cache}
     logits, states = step.finish(named.get("attention_mask"), arguments, named.get("logits_to_keep", 0))

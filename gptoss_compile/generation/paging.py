@@ -62,7 +62,7 @@ class Layout:
             else:
                 writes[number] += allocator.get_write_indices(request, past, count)
             if reads is not None:
-                reads[number] += pages[: -(-(window if window and window < past else past) // size)]
+                reads[number] += pages[: -(-min(past, window or past) // size)]
 
     def tables(self, positions: Tensor, bounds: Tensor, reads: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """For each group, `_paged_attention`'s table and pages. `bounds` cuts the tokens into requests.

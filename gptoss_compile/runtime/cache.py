@@ -144,7 +144,7 @@ def _take_in(layers: list[Any], past: int, size: int, shape: tuple[int, int, int
         vars(layer).update(dtype=like.dtype, device=like.device, length=past, ring=ring)
         layer.recorded = (past and past - stock[0].shape[-2]) if _records(layer) else None
         layer.place(next(pools[ring]))
-        layer.advance(0)
+        layer.advance(0)  # A sliding layer's own count may be a tensor, after a crop by one.
         for half, states in zip(layer.pool, stock, strict=True) if past else ():
             half[:, :, layer.held()] = states.transpose(0, 1)
 

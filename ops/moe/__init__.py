@@ -172,12 +172,7 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            *_gradients(ctx, d_out.reshape(-1, d_out.shape[-1])),
-            d_out if ctx.needs_input_grad[-3] else None,
-            None,
-            None,
-        )
+        return *_gradients(ctx, d_out.flatten(0, -2)), d_out if ctx.needs_input_grad[-3] else None, None, None
 
 
 @private_op(

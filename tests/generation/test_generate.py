@@ -311,7 +311,7 @@ MEDDLING = {
 
 @pytest.mark.parametrize("deed", MEDDLING)
 def test_a_hook_may_meddle_in_the_middle_of_a_step(deed, route):
-    both, inputs, results = pair(num_hidden_layers=4), padded(4, 9), []
+    both, inputs = pair(num_hidden_layers=4), padded(4, 9)
 
     def run(model):
         calls = itertools.count()
