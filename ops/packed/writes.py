@@ -40,8 +40,9 @@ def targets(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def write(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op.overloadpacket in ONE_BY_ONE:
         each, count = ONE_BY_ONE[op.overloadpacket]
-        for place in range(len(args[0])):
-            each(*(x[place] if isinstance(x, list | tuple) else x for x in args[:count]))
+        lists = (x if isinstance(x, list | tuple) else [x] * len(args[0]) for x in args[:count])
+        for operands in zip(*lists, strict=True):
+            each(*operands)
         return None
     if op.name() == "c10d::broadcast_":
         return _broadcast(op, *args)

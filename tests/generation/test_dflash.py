@@ -157,7 +157,7 @@ def test_a_head_that_does_not_fit(model, settings, message):
         ({"prompt_lookup_num_tokens": 3}, "cannot be combined with prompt_lookup_num_tokens"),
         (
             {"output_hidden_states": True},
-            "only the fast loop can run this DFlash head, but .* output_hidden_states is on",
+            "only the fast loop can run this DFlash head, but there are drafts, and output_hidden_states is on",
         ),
     ],
 )
