@@ -16,6 +16,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from ..diagnostics.log import NotFusedError
 from ..hf.overrides import override
+from ..runtime import memory
 from ..runtime.batch import Attend
 from ..runtime.warm_up import warm_up
 from ..state import required_state
@@ -26,6 +27,7 @@ from .paging import Layout
 ATTENTION = "paged|gptoss_flash"  # For a name with "flash" in it, the manager builds no masks and uses CUDA graphs.
 KV_PADDING = 1 << 18  # The manager captures a graph for each multiple of this. Our kernels never read the padding.
 SPARING = 0.6  # The share of a capped card that the manager may take. CUDA graphs need the rest.
+STOCK_BATCH = 8192  # Tokens.
 LAYOUT = "_gptoss_compile_layout"
 ENGINE = "_gptoss_compile_engine"
 CHANGED = "the model changed while its batching manager was running. Stop the manager first, and then start another"
@@ -87,13 +89,13 @@ def _reset_alone(processor: Any, stock: Callable[[], None]) -> None:
     torch.cuda.synchronize(processor.model_device)
 
 
-def _allowed_share(device: torch.device) -> float:
-    """Of the card's free memory. The manager does not know that torch can cap the process."""
-    if device.type != "cuda" or torch.cuda.get_per_process_memory_fraction(device) == 1:
-        return 1
-    torch.cuda.empty_cache()
-    total, taken = torch.cuda.mem_get_info(device)[1], torch.cuda.memory_reserved(device)
-    return (total * torch.cuda.get_per_process_memory_fraction(device) - taken) / (total - taken)
+def _fit(config: Any, device: torch.device, width: int) -> None:
+    """The manager does not know that torch can cap the process, and from 5.27 its batches ignore what is free."""
+    if torch.cuda.get_per_process_memory_fraction(device) < 1:
+        share = memory.freed(device) / torch.cuda.mem_get_info(device)[0]
+        config.max_memory_percent = (config.max_memory_percent or SPARING) * share
+    if (tokens := memory.fitting_tokens(device, width)) < STOCK_BATCH:
+        config.max_batch_tokens = config.max_batch_tokens or tokens
 
 
 def _view_of(model: Any) -> Any:
@@ -140,8 +142,8 @@ def start(
     config = copy.copy(continuous_batching_config or embedded or ContinuousBatchingConfig())
     config.use_cuda_graph = engine.capturable and (True if config.use_cuda_graph is None else config.use_cuda_graph)
     config.kv_padding_interval_size = config.kv_padding_interval_size or KV_PADDING
-    if (share := _allowed_share(engine.like.device)) < 1:
-        config.max_memory_percent = (config.max_memory_percent or SPARING) * share
+    if engine.like.is_cuda:
+        _fit(config, engine.like.device, model.config.hidden_size)
     config.default_compile_level, config.varlen_compile_config, config.decode_compile_config = 0, None, None
     manager = type(model).init_continuous_batching(view, generation_config, config, *args, **kwargs)
     if manager is not getattr(view, KEPT_MANAGER, None):

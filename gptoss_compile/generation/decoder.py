@@ -17,19 +17,15 @@ from .request import CONSUMED, Request
 from .step import Step, taps_for
 
 CHUNK = 8192  # Tokens of a prompt at a time. More would be little faster.
-BYTES_PER_WIDTH = 64  # A token's activations, for each unit of the hidden size.
 EMBEDDED = "inputs_embeds was passed"
 FIRST_ROOM = 1024  # New tokens that the cache has room for at first. It grows if an answer turns out longer.
 
 
 def _chunk_size(engine: Engine, tokens: int) -> int:
-    """A power of two that takes half of what is free at most. Short prompts do not ask."""
-    device = engine.like.device
-    if device.type != "cuda" or tokens <= 1024:
+    """Short prompts do not ask what is free."""
+    if not engine.like.is_cuda or tokens <= 1024:
         return CHUNK
-    room = memory.unreserved(device) + memory.cached(device)
-    fitting = room // 2 // (BYTES_PER_WIDTH * engine.model.config.hidden_size)
-    return min(1 << max(fitting.bit_length() - 1, 8), CHUNK)
+    return min(memory.fitting_tokens(engine.like.device, engine.model.config.hidden_size), CHUNK)
 
 
 class Decoder:

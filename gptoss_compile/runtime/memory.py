@@ -2,6 +2,8 @@
 
 import torch
 
+BYTES_PER_WIDTH = 64  # A token's activations, for each unit of the hidden size.
+
 
 def unreserved(device: torch.device) -> int:
     """In bytes, beside what torch's allocator holds."""
@@ -10,6 +12,13 @@ def unreserved(device: torch.device) -> int:
     return int(min(free, allowed - torch.cuda.memory_reserved(device)))
 
 
-def cached(device: torch.device) -> int:
-    """The bytes that torch's allocator holds and no tensor uses."""
-    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+def freed(device: torch.device) -> int:
+    """`unreserved`, once the allocator has given back all that it can."""
+    torch.cuda.empty_cache()
+    return unreserved(device)
+
+
+def fitting_tokens(device: torch.device, width: int) -> int:
+    """How many to run at a time: a power of two whose activations take half of what no tensor uses, at most."""
+    room = unreserved(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 1 << max((room // 2 // (BYTES_PER_WIDTH * width)).bit_length() - 1, 8)

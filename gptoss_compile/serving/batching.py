@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
 from transformers.generation.continuous_batching.utils import stream_context
 
+from ..runtime import memory
 from .sampling import Sampling, Steering, Vocabulary, draw, send
 
 ROWS, TOKENS = (8, 512), (512, 8192)  # The fewest and the most in a batch.
@@ -117,19 +118,12 @@ def sizes(config: Any, free: int) -> tuple[int, int]:
     return fitting(rows, *ROWS), fitting(tokens, *TOKENS)
 
 
-def _free_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return CPU_MEMORY
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
-
-
 def make_manager(
     vocabulary: Vocabulary, model: Any, stock: Callable[..., Any], continuous_batching_config: Any, **arguments: Any
 ) -> Any:
     """Behind `init_continuous_batching`."""
     config, greedy = copy.copy(continuous_batching_config), copy.deepcopy(model.generation_config)
-    rows, tokens = sizes(model.config, _free_memory(model.device))
+    rows, tokens = sizes(model.config, memory.freed(model.device) if model.device.type == "cuda" else CPU_MEMORY)
     config.max_requests_per_batch, config.max_batch_tokens = rows, config.max_batch_tokens or tokens
     if config.use_cuda_graph is None and model.device.type == "cuda":
         # Batches with prompts come in hundreds of sizes, and each capture would hold up every client.

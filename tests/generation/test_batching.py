@@ -7,6 +7,7 @@ from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConf
 from benchmarks import models
 from gptoss_compile import NotFusedError, from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
+from gptoss_compile.generation import batching
 from gptoss_compile.ops import paged
 from helpers import DEVICE, compiles, pair, small_stock, stock_model, tokens, with_lora
 
@@ -70,6 +71,22 @@ def test_hundreds_of_requests_at_real_width(paged_calls, no_grad):
         ids = torch.tensor([prompt + answer], device=DEVICE)
         agree.append(stock(ids[:, :-1]).logits[0, -40:].argmax(-1) == ids[0, -40:])
     assert paged_calls and torch.cat(agree).float().mean() > 0.85  # Random logits in bf16 have near ties.
+
+
+@pytest.mark.parametrize(
+    ("free", "cap", "allowed", "batch"),
+    [(60, 80, None, None), (1, 80, None, 2048), (60, 15, 2, 4096), (30, 15, 2, 4096)],
+)
+def test_the_manager_is_sized_for_what_a_card_has_left(free, cap, allowed, batch, monkeypatch):
+    """In GiB, on a card of 80 of which the model takes 13."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free << 30, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: cap / 80)
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 13 << 30)
+    config = ContinuousBatchingConfig()
+    batching._fit(config, torch.device("cuda"), 2880)
+    assert config.max_batch_tokens == batch
+    assert config.max_memory_percent == (allowed and pytest.approx(batching.SPARING * allowed / free))
 
 
 def test_a_kept_manager_sees_new_weights():
