@@ -14,7 +14,7 @@ from ..hf import user_code
 from ..hf.backbone import is_recording, windows
 from ..runtime.batch import Attend, Batch, Numbers, upload
 from ..runtime.cache import adopt
-from ..runtime.cover import UNIT, stands_aside
+from ..runtime.cover import UNIT, are_plain, stands_aside
 from ..runtime.layers import bind_run
 from ..runtime.model import cover_model, stock_behaviour
 from ..runtime.replay import bucket, can_replay, replays_of
@@ -73,6 +73,8 @@ class Engine:
         around = [model, backbone, backbone.embed_tokens, rotary, backbone.layers]
         self.watches = [Watch(around, around + called, [config.layer_types, *user_code.GLOBAL_HOOKS])]
         self.watches += [unit.watch for unit in units]
+        own = [vars(module)[UNIT].watch for module in (backbone.norm, model.lm_head)]
+        self.hidden, self.ends = hidden, [] if _cut(model, len(layers)) else [self.watches[0], *own]
         self.memory: list[Any] = []
         self.addresses: list[int] = []
         self.modes = _modes(self.like.device)
@@ -133,6 +135,23 @@ class Engine:
         tapped[last + 1] = hidden = self.norm(hidden)[0]
         logits = self.head(hidden)[0][0]
         return [logits, torch.cat([tapped[n][0] for n in taps], 1)] if taps else [logits]
+
+    def after_layers(self, hidden: Any) -> Tensor | None:
+        """The logits for a step's states [B, 1, hidden size], or None if the norm and the head must be called."""
+        like = self.like
+        if not (self.ends and self.capturable and are_plain(hidden) and Input.of(hidden) == self.hidden):
+            return None
+        if hidden.shape[1] != 1 or torch.is_grad_enabled() or not can_replay(rows := len(hidden)):
+            return None
+        if any(map(Watch.changed, self.ends)) or self.modes != _modes(like.device):
+            return None
+        key = self.norm.identity, self.head.identity, (size := bucket(rows))
+
+        def body(hidden: Tensor) -> list[Tensor]:
+            return [self.head(self.norm(hidden.transpose(0, 1))[0])[0].transpose(0, 1)]
+
+        (logits,) = replays_of(self.state, like.device).run(key, body, [hidden], [size])
+        return logits if size == rows else logits[:rows]
 
     def run(
         self,

@@ -36,7 +36,10 @@ class Step(NamedTuple):
         """The logits [B, 1, vocabulary], and any hidden states. `arguments` are those that stock gives each layer."""
         engine, (first, *rest) = self.engine, self.results
         if engine.cut:
-            return engine.model.lm_head(self._through_user_code(mask, arguments)[:, -logits_to_keep:]), None
+            hidden = self._through_user_code(mask, arguments)
+            if (logits := engine.after_layers(hidden)) is None:
+                logits = engine.model.lm_head(engine.model.model.norm(hidden)[:, -logits_to_keep:])
+            return logits, None
         self._advance()
         if not rest:
             return first[:, None], None
@@ -51,7 +54,7 @@ class Step(NamedTuple):
         backbone, cache = self.engine.model.model, arguments[CACHE_ARGUMENT]
         hidden, *angles, positions = (x[:, None] for x in self.results)
         call = Call(backbone, self.engine.state, (len(hidden), 1), cache, mask, None)
-        call.opened, call.cache, call.batch = True, cache, self.batch
+        call.opened, call.cache, call.batch, call.turn = True, cache, self.batch, len(self.engine.layers) - 1
         self._advance()
         if (given := arguments.get("position_ids", positions)) is None:
             given = positions[:1]  # Stock makes one row of them for all.
@@ -59,5 +62,9 @@ class Step(NamedTuple):
         shared |= {name: False for name in self.engine.flags if shared.get(name) is None}
         with masks_of(call, hidden) as masks:
             for index, layer in itertools.islice(enumerate(backbone.layers), len(self.engine.layers), None):
-                hidden = layer(hidden, attention_mask=masks[call.kinds[index]], **shared)
-            return backbone.norm(hidden)
+                seen = masks[call.kinds[index]]
+                if call.ahead:
+                    call.ahead -= 1
+                else:
+                    hidden = layer(hidden, attention_mask=seen, **shared)
+        return hidden

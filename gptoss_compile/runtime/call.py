@@ -69,8 +69,8 @@ class Call:
         self.opened, self.finished = False, False
         self.built: set[str] = set()  # The kinds of layer whose mask user code has read, and so may have changed.
         self.known: dict[Any, Any] = {}
-        # The layer that stock's loop is at, the one before which the latest CUDA graph ended, and its result.
-        self.ahead: tuple[int, int, Tensor | None] = 0, 0, None
+        self.turn = -1  # The layer that stock's loop is at.
+        self.ahead = 0  # How many of the next layers a CUDA graph has already run.
 
     def _sizes(self, cache: Any, kind: str) -> tuple[int, int]:
         """How many keys the cache will give such a layer, and the first one's column."""

@@ -82,7 +82,8 @@ def _replayed(call: Call, batch: Batch, first: int, bounds: list[Bound], inputs:
     flat = [(x if x.shape[0] == rows else x.expand(rows, -1, -1)).flatten(0, 1) for x in inputs]
     key = first, form, tuple(call.windows), *(bound.identity for bound in bounds)
     numbers = batch.uploaded(size)
-    (result,) = replays_of(call.state, numbers.device).run(key, body, [*flat, numbers], [size] * 3 + [len(numbers)])
+    graphs, sizes = replays_of(call.state, numbers.device), [size] * 3 + [len(numbers)]
+    (result,) = graphs.run(key, body, [*flat, numbers], sizes, settled=True)
     for index in indices if batch.layers else ():
         batch.layers[index].advance(call.shape[1])
     return (result if size == tokens else result[:tokens]).view_as(inputs[0])
@@ -100,7 +101,7 @@ def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequenc
     if bool(batch.layers) != (cache is not None) or batch.like.dtype != bound.dtype:
         return None
     bounds = [bound]
-    if not wanted["output_hidden_states"] and is_bare(layer):
+    if not wanted["output_hidden_states"] and call.turn == index and is_bare(layer):
         bounds += bind_run(call.layers[: None if index else FIRST_RUN], index + 1, tuple(map(Input.of, inputs)))
     usable = [
         each.capturable and call.kinds[n] not in call.built and (cache is None or call.is_resident(n))
@@ -108,7 +109,8 @@ def _try_replay(layer: Any, bound: Bound, named: dict[str, Any], inputs: Sequenc
     ]
     if not (bounds := bounds[: [*usable, False].index(False)]):
         return None
-    call.ahead = index, index + len(bounds), (result := _replayed(call, batch, index, bounds, inputs))
+    result = _replayed(call, batch, index, bounds, inputs)
+    call.ahead = len(bounds) - 1
     return result
 
 
@@ -139,12 +141,10 @@ def forward(layer: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
     if not (unit := unit_of(layer)):
         return stock(*args, **kwargs)
     mask = kwargs.get("attention_mask")
-    if type(mask) is Mask and args and args[0] is mask.call.ahead[2]:
-        first, end, result = mask.call.ahead
-        if first + 1 < end:
-            mask.call.ahead = first + 1, end, result
-            return result
     if type(mask) is Mask:
+        if mask.call.ahead:
+            mask.call.ahead -= 1
+            return args[0]
         kwargs["attention_mask"] = mask = mask.as_first_seen_by(layer)
     named = dict(zip(ARGUMENTS, args, strict=False), **kwargs)
     inputs = attention_inputs(named)

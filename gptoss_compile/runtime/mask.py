@@ -74,10 +74,18 @@ class Mask(Tensor):
         return op(*args, **kwargs)
 
 
+class _Masks(dict[str, Mask]):
+    """Stock's loop takes a mask just before each layer, which tells its calls from those that user code makes."""
+
+    def __getitem__(self, kind: str) -> Mask:
+        (mask := super().__getitem__(kind)).call.turn += 1
+        return mask
+
+
 @contextmanager
 def masks_of(call: Call, like: Tensor) -> Iterator[dict[str, Mask]]:
     """For each kind of layer, while the backbone runs."""
     try:
-        yield {kind: Mask(call, kind, like.dtype, like.device) for kind in LAYER_KINDS}
+        yield _Masks({kind: Mask(call, kind, like.dtype, like.device) for kind in LAYER_KINDS})
     finally:
-        call.finished, call.batch, call.ahead = True, None, (0, 0, None)
+        call.finished, call.batch, call.ahead = True, None, 0

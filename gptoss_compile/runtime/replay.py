@@ -51,6 +51,7 @@ class Replays:
         self.pool: Any = None  # The first graph, whose memory the others share.
         self.entries: collections.OrderedDict[Any, _Entry] = collections.OrderedDict()
         self.buffers: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        self.settled: list[Tensor | None] = [None, None]  # A buffer, and the input that it still holds.
 
     def _buffer(self, place: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):
@@ -102,10 +103,13 @@ class Replays:
     def is_captured(self, key: Any) -> bool:
         return bool((entry := self.entries.get(key)) and entry.replay)
 
-    def run(self, key: Any, body: Body, inputs: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    def run(
+        self, key: Any, body: Body, inputs: Sequence[Tensor], sizes: Sequence[int], settled: bool = False
+    ) -> list[Tensor]:
         """`body` of the inputs, each lengthened to its size with leftovers. `key` stands for all else that it reads.
 
-        A key is captured when it comes for the second time, so that what never repeats costs nothing.
+        A key is captured when it comes for the second time, so that what never repeats costs nothing. If `settled`,
+        nothing writes to the last input, so calls that share it copy it once.
         """
         with self.lock:
             if (entry := self.entries.pop(key, None)) is None:
@@ -113,7 +117,9 @@ class Replays:
                 entry = _Entry([self._buffer(place, shapes[place], x.dtype) for place, x in enumerate(inputs)], [])
             pairs = zip(entry.inputs, inputs, sizes, strict=True)
             targets = [buffer if size == x.shape[0] else buffer[: x.shape[0]] for buffer, x, size in pairs]
-            torch._foreach_copy_(targets, list(inputs), non_blocking=True)
+            count = len(inputs) - (self.settled[0] is targets[-1] and self.settled[1] is inputs[-1])
+            torch._foreach_copy_(targets[:count], list(inputs[:count]), non_blocking=True)
+            self.settled = [targets[-1], inputs[-1]] if settled else [None, None]
             if replay := self._replay_of(body, entry):
                 replay()
                 results = [buffer.clone() for buffer in entry.results]

@@ -329,7 +329,7 @@ def test_a_hook_may_meddle_in_the_middle_of_a_step(deed, route):
     assert_same_cache(*(result[CACHE_ARGUMENT] for result in results))
 
 
-def test_a_steered_step_is_three_graphs(replays):
+def test_a_steered_step_is_four_graphs(replays):
     (model, _), inputs = pair(num_hidden_layers=5), padded(4)
     model.model.layers[2].register_forward_hook(lambda _, __, hidden: hidden + 1)
     counts = []
@@ -337,7 +337,7 @@ def test_a_steered_step_is_three_graphs(replays):
         replays.clear()
         seeded(model, **inputs, max_new_tokens=count, eos_token_id=None)
         counts.append(len(replays))
-    assert counts[3] - counts[2] == 30 and report(model).loop.endswith("cut where model.layers.2 has a hook")
+    assert counts[3] - counts[2] == 40 and report(model).loop.endswith("cut where model.layers.2 has a hook")
 
 
 def test_an_fp32_model_under_bf16_autocast():

@@ -244,3 +244,47 @@ def test_the_report_names_user_code_and_strict_refuses_what_it_unfuses():
     model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
     with pytest.raises(NotFusedError, match=r"layers\.0\.self_attn would run as stock"):
         model(tokens(2, 5))
+
+
+@pytest.mark.parametrize("returns", [False, True])
+@pytest.mark.parametrize("later", [1, 2])
+def test_a_hook_may_call_a_later_layer_with_its_own_arguments(later, returns, route):
+    def peek(model):
+        layers, seen = model.model.layers, []
+
+        def hook(module, args, kwargs, output):
+            seen.append(layers[later](output, **kwargs))
+            return seen[-1] if returns else None
+
+        with layers[0].register_forward_hook(hook, with_kwargs=True), torch.no_grad():
+            return [model(ids, use_cache=False).logits for _ in range(3)], seen
+
+    ids = tokens(2, 9)
+    assert_same(*map(peek, pair(num_hidden_layers=5)))
+
+
+def test_a_layer_may_borrow_anothers_forward(route):
+    both = pair(num_hidden_layers=6)
+    for model in both:
+        model.model.layers[1].forward = model.model.layers[3].forward
+    assert_same_logits(*both, input_ids=tokens(2, 9), use_cache=False)
+
+
+@pytest.mark.parametrize("end", ["model.norm", "lm_head"])
+@pytest.mark.parametrize("change", ["hook", "weight"])
+def test_a_hook_may_change_the_norm_or_the_head_in_the_middle_of_a_step(end, change, route):
+    def run(model):
+        module, calls = model.get_submodule(end), []
+
+        def hook(*_):
+            calls.append(1)
+            if len(calls) == 5 and change == "hook":
+                module.register_forward_hook(lambda _, __, output: -output)
+            elif len(calls) == 5:
+                module.weight.data = -module.weight.data
+
+        model.model.layers[0].register_forward_hook(hook)
+        return seeded(model, **inputs, max_new_tokens=8, return_dict_in_generate=True, output_logits=True).logits
+
+    inputs = padded(4, 6)
+    assert_same(*map(run, pair()))
