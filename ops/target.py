@@ -18,6 +18,7 @@ class Target:
 
     capability: int = 0  # NVIDIA's compute capability times ten; 0 for ROCm and Triton's interpreter
     processors: int = 8
+    wgmma: bool = False  # Whether Triton compiles for Hopper, whatever the tiles.
 
     @property
     def ptx(self) -> bool:
@@ -41,7 +42,8 @@ def target_of(device: torch.device) -> Target:
         return Target()
     card = torch.cuda.get_device_properties(device)
     capability = 0 if torch.version.hip else 10 * card.major + card.minor
-    return Target(min(capability, 80) if os.environ.get(GENERAL_TILES) else capability, card.multi_processor_count)
+    used = min(capability, 80) if os.environ.get(GENERAL_TILES) else capability
+    return Target(used, card.multi_processor_count, capability == 90)
 
 
 def _why_triton_fails(device: torch.device) -> str:

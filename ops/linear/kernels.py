@@ -50,7 +50,8 @@ def projection_tiles(x: Tensor, layers: Sequence[Dense], invariant: bool) -> Til
     tokens, target, weight = x.shape[:-1].numel(), target_of(x.device), layers[0].weight
     large = sum(layer.weight.numel() for layer in layers) > LARGE
     if tokens == 1 and not invariant:
-        return Tiles(1, 4, 1024, 4, 1)
+        rows, depth, warps = (8, 512, 2) if large and weight.dtype == torch.int8 else (4, 1024, 4)
+        return Tiles(1, rows, depth, warps, 1, ptx=target.ptx)
     streams = _takes_few_path(x) and weight.dtype == x.dtype and x.shape[-1] % 8 == 0 and x.data_ptr() % 16 == 0
     if tokens <= warp.COLUMNS.value and streams and not (large or invariant):
         return Tiles(warp.COLUMNS.value, warp.ROWS.value, 0, 4, 8, ptx=target.ptx)

@@ -9,10 +9,20 @@ from .rope import rotate
 
 
 @triton.jit
-def _widen(weights: tl.tensor) -> tl.tensor:
-    """An int8 is added into the mantissa of 1.5 * 2^23, since converting it would take as long as reading it."""
-    if weights.dtype == tl.int8:
-        return (weights.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+def _widen(weights: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """An int8 goes into the mantissa of 2^23, since converting it would take as long as reading it."""
+    if weights.dtype == tl.int8 and PTX:
+        raised = tl.inline_asm_elementwise(
+            """{ .reg .b32 u; xor.b32 u, $4, 0x80808080;
+            prmt.b32 $0, u, 0x4b000000, 0x7650; prmt.b32 $1, u, 0x4b000000, 0x7651;
+            prmt.b32 $2, u, 0x4b000000, 0x7652; prmt.b32 $3, u, 0x4b000000, 0x7653; }""",
+            "=r,=r,=r,=r,r",
+            [weights],
+            dtype=tl.float32,
+            is_pure=True,
+            pack=4,
+        )
+        return raised - (2.0**23 + 128)
     else:
         return weights.to(tl.float32)
 
@@ -25,10 +35,11 @@ def _single(
     eps: tl.tensor,
     K: tl.constexpr,
     DEPTH: tl.constexpr,
+    PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> tl.tensor:
     """For one token. With a Gain it is normed too: the norm's factor can wait until the products are summed."""
-    k, weights = tl.arange(0, DEPTH)[None, :], ()
+    k, weights = tl.max_contiguous(tl.arange(0, DEPTH)[None, :], [1, 8]), ()  # Gives int8 the inputs' layout.
     for done in tl.static_range(0, K, DEPTH):
         weights += (tl.load(Rows[:, None] + done + k, k < K - done, 0, eviction_policy="evict_first"),)
     wait_for_previous(OVERLAP, EARLY=True)
@@ -38,7 +49,7 @@ def _single(
         if Gain is not None:
             squares += x * x
             x *= tl.load(Gain + step * DEPTH + k, k < K - step * DEPTH, 0.0).to(tl.float32)
-        products += _widen(weights[step]) * x
+        products += _widen(weights[step], PTX) * x
     total = tl.sum(products, 1)
     if Gain is not None:
         total *= tl.rsqrt(tl.sum(squares, 1) / K + eps)
@@ -139,7 +150,7 @@ def _project(
     bias = 0.0 if Bias is None else tl.load(Bias + row).to(tl.float32)[None, :]
     scales = 1.0 if Scales is None else tl.load(Scales + row).to(tl.float32)[None, :]
     if TILES.tokens == 1:
-        total = _single(X, Weight + row * K, Gain, eps, K, TILES.depth, OVERLAP)
+        total = _single(X, Weight + row * K, Gain, eps, K, TILES.depth, TILES.ptx, OVERLAP)
     elif TILES.tokens == COLUMNS:
         n = tl.arange(0, TILES.warps * 32) % 32 // 4 * 2
         Upper, Lower = Weight + _row(n, first, last, GAP) * K, Weight + _row(n + 1, first, last, GAP) * K
@@ -235,5 +246,5 @@ def narrow_kernel(
     """LoRA's first product, for up to three adapters: Narrow is [adapters, tokens, rank]."""
     rank, token, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     Down = tl.multiple_of(_pick(part, downs[0], downs[1], downs[2]), 16)
-    total = _single(X + token * K, Down + rank * K + tl.arange(0, 1), None, 0.0, K, DEPTH, OVERLAP)
+    total = _single(X + token * K, Down + rank * K + tl.arange(0, 1), None, 0.0, K, DEPTH, False, OVERLAP)
     tl.store(Narrow + (part * tl.num_programs(1) + token) * tl.num_programs(0) + rank, tl.sum(total))

@@ -65,6 +65,8 @@ class Shape:
     transposed: bool
     bf16_bits: bool
     tma: bool
+    drains: bool  # Whether the loop ends by waiting for the tensor cores.
+    drains_late: bool  # Whether it does so in its last load instead.
     precision: str
     rows: int
     short_rows: int
@@ -100,12 +102,16 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
         return ManyTiles(32, 0, 0, 64, 32, 4, 2)
     if x.dtype != torch.bfloat16 or not target_of(x.device).hopper:
         return ManyTiles(16, 0, 0, 64, 128, 4, 3) if load <= 16 else ManyTiles(64, 16, 16, 128, 64, 4, 2)
-    if load <= 4:
-        return ManyTiles(16, 0, 0, 128, 128, 4, 3) if load < 1 else ManyTiles(16, 0, 0, 128, 128, 8, 4)
+    if load < 0.25:
+        return ManyTiles(16, 0, 0, 64, 512, 4, 3)
+    if load < 1:
+        return ManyTiles(16, 0, 0, 128, 128, 4, 3)
     if load <= 16:
         return ManyTiles(32, 16, 0, 128, 128, 4, 3)
-    if load <= 192:
+    if load <= 80:
         return ManyTiles(64, 32, 16, 128, 64, 4, 4)
+    if load <= 192:
+        return ManyTiles(128, 32, 32, 128, 64, 4, 4)
     return ManyTiles(256, 64, 32, 128, 64, 8, 4)
 
 
@@ -171,7 +177,8 @@ def many(
         down, across = (tiles.depth, tiles.columns) if transposed else (tiles.columns, tiles.depth)
         words = TensorDescriptor.from_tensor(words.view(count * rows, -1), [down, across // 2 // words.element_size()])
         scales = TensorDescriptor.from_tensor(scales.mT.view(-1).view(count, blocks, rows), [1, across // BLOCK, down])
-    kind = bool(activation), transposed, bits, tma, dot_precision(x.dtype)
+    late = tma and tiles.rows >= 64  # It gains a tenth on long prompts, and loses 3% on a few tokens.
+    kind = bool(activation), transposed, bits, tma, target.wgmma and not late, late, dot_precision(x.dtype)
     launch(
         moe_many_kernel, (triton.cdiv(n, tiles.columns) * len(routes.tiles),),
         x, words, scales, Strides(*layer.scales.stride()), layer.bias, *routes, out, addend,

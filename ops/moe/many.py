@@ -2,6 +2,9 @@
 
 Hopper's tensor cores take the left operand from registers, so unpacked weights never pass through shared memory.
 Unpacking costs the same for one token as for a full tile, so an expert's last few routes join the tile before them.
+
+They read those registers late, and ptxas before 13.3 reuses them once a loop goes round (triton-lang/triton#9433). So
+each turn of the loop ends by waiting for the tensor cores.
 """
 
 import triton
@@ -46,6 +49,17 @@ def _finish(
 
 
 @triton.jit
+def _drained(number: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The same number. Triton moves what a load depends on to the loop's end, so this waits after the other loads."""
+    if SHAPE.drains_late:
+        return tl.inline_asm_elementwise(
+            "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $1;", "=r,r", [number], tl.int32, is_pure=True, pack=1
+        )
+    else:
+        return number
+
+
+@triton.jit
 def _weights(
     layer: tl.tuple, tile: tl.tuple, n: tl.tensor, done: tl.tensor, DTYPE: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tensor:
@@ -55,7 +69,7 @@ def _weights(
     expert, _first, _end, column = tile
     if SHAPE.tma:
         words = Words.load([expert * SHAPE.n + column, done // 4])
-        scales = Scales.load([expert, done // 32, column]).reshape(DEPTH // 32, SHAPE.columns).T
+        scales = Scales.load([expert, _drained(done, SHAPE) // 32, column]).reshape(DEPTH // 32, SHAPE.columns).T
     else:
         left = SHAPE.k - done if SHAPE.k % DEPTH else DEPTH
         word, block = tl.arange(0, DEPTH // 4), tl.arange(0, DEPTH // 32)
@@ -76,7 +90,7 @@ def _transposed_weights(
     expert, _first, _end, column = tile
     if SHAPE.tma:
         pairs = Bytes.load([expert * SHAPE.k + done, column // 2]).T
-        scales = Scales.load([expert, column // 32, done]).reshape(COLUMNS // 32, SHAPE.depth)
+        scales = Scales.load([expert, column // 32, _drained(done, SHAPE)]).reshape(COLUMNS // 32, SHAPE.depth)
     else:
         row = tl.minimum(done + tl.arange(0, SHAPE.depth), SHAPE.k - 1)[None, :]
         pair, block = column // 2 + tl.arange(0, COLUMNS // 2), column // 32 + tl.arange(0, COLUMNS // 32)
@@ -113,15 +127,18 @@ def _product(
 
     for done in range(0, K, DEPTH):
         left = K - done if K % DEPTH else DEPTH
+        x = tl.load(Inputs + done, (k < left)[None, :], 0.0)
+        if EXTRA:
+            extra_x = tl.load(ExtraInputs + done, (k < left)[None, :], 0.0)
         if SHAPE.transposed:
             weights = _transposed_weights(layer, tile, done, X.dtype.element_ty, SHAPE)
         else:
             weights = _weights(layer, tile, n, done, X.dtype.element_ty, SHAPE)
-        x = tl.load(Inputs + done, (k < left)[None, :], 0.0)
         total = tl.dot(weights, x.T, total, input_precision=SHAPE.precision)
         if EXTRA:
-            extra_x = tl.load(ExtraInputs + done, (k < left)[None, :], 0.0)
             extra_total = tl.dot(weights, extra_x.T, extra_total, input_precision=SHAPE.precision)
+        if SHAPE.drains:
+            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
     bias = 0.0 if SHAPE.transposed else tl.load(layer[3] + expert * N + n).to(tl.float32)
     _finish(total, bias, position, tile, outputs, SHAPE)

@@ -1,9 +1,10 @@
 """Turning MXFP4 bits into floats inside a kernel, and the activation between the two products.
 
 The bf16 trick: a nibble `s e e m` spread to bits 15, 8, 7 and 6 of a bf16 reads as its value times 2^-126, zero and
-the subnormal included. Multiplying by 0x1040 and masking with 0x81c0 does that for two nibbles at once. One more
-multiplication applies the scale. All of 2^126 would overflow the scale, so 2^32 of it is left for the accumulator.
-That is exact for scale bytes 33 to 160 (2^-94 to 2^33). Smaller scales fade to zero and larger ones give NaN.
+the subnormal included. Shifts and one select move the signs of a byte's two nibbles away from their magnitudes, and the
+mask 0x81c0 then takes each out. A multiplication applies the scale. All of 2^126 would overflow the scale, so 2^32 of
+it is left for the accumulator. That is exact for scale bytes 33 to 160 (2^-94 to 2^33). Smaller scales fade to zero and
+larger ones give NaN.
 """
 
 import triton
@@ -14,9 +15,8 @@ FOLDED_EXPONENT = tl.constexpr(126 - 32)
 LOG2E = tl.constexpr(1.4426950408889634)
 # From a word and two scales to four pairs of bf16: each nibble of the low half with the same one of the high half.
 UNPACK = tl.constexpr(
-    """{ .reg .b32 a, b, c, d, h, z; mov.b32 z, 0x80008000; shr.u32 h, $4, 8;
-    and.b32 a, $4, 0x000f000f; and.b32 b, $4, 0x00f000f0; and.b32 c, h, 0x000f000f; and.b32 d, h, 0x00f000f0;
-    mul.lo.u32 a, a, 0x1040; mul.lo.u32 b, b, 0x104; mul.lo.u32 c, c, 0x1040; mul.lo.u32 d, d, 0x104;
+    """{ .reg .b32 a, b, c, d, h, z; mov.b32 z, 0x80008000; shl.b32 a, $4, 2; shl.b32 b, $4, 8; shr.u32 c, $4, 6;
+    lop3.b32 b, a, b, 0x88008800, 0xd8; lop3.b32 d, c, $4, 0x88008800, 0xd8; shl.b32 a, b, 4; shl.b32 c, d, 4;
     and.b32 a, a, 0x81c081c0; and.b32 b, b, 0x81c081c0; and.b32 c, c, 0x81c081c0; and.b32 d, d, 0x81c081c0;
     mov.b32 h, $5; fma.rn.bf16x2 $0, a, h, z; fma.rn.bf16x2 $1, b, h, z;
     fma.rn.bf16x2 $2, c, h, z; fma.rn.bf16x2 $3, d, h, z; }"""

@@ -17,6 +17,7 @@ import warnings
 
 import torch
 import triton
+from hazards import has_hazard
 from triton.backends.compiler import GPUTarget
 
 from gptoss_compile import ops
@@ -24,7 +25,7 @@ from gptoss_compile.ops.target import Target
 
 op = torch.ops.gptoss
 WIDTH, EXPERTS, RANK = 2880, 32, 8
-TOKENS = (1, 2, 8, 16, 64, 512, 2048, 8192)
+TOKENS = (1, 2, 8, 16, 64, 512, 1024, 2048, 8192)
 seen = set()
 
 
@@ -41,13 +42,15 @@ def resources(compiled):
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        shown = ["-res-usage", *["-sass"] * ("wgmma" in compiled.asm["ptx"])]
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *shown, file.name], text=True)
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     ptx = compiled.asm["ptx"]
     copies = sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global.*?\], (\w+)", ptx)})
     vectors = len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx))
     scalars = len(re.findall(r"ld\.global(?!\S*\.v\d)\S*\.b(?:8|16)", ptx))
-    return {"registers": registers, "spilled": spilled, "copies": copies, "vectors": vectors, "scalars": scalars}
+    loads = {"copies": copies, "vectors": vectors, "scalars": scalars}
+    return {"registers": registers, "spilled": spilled, "hazard": has_hazard(usage), **loads}
 
 
 def compile_instead(kernel, *args, grid, warmup, run=triton.JITFunction.run, **options):
@@ -65,8 +68,9 @@ def pretend(name):
         Driver(GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", name, 64))
     )
     modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
+    target = Target(capability, 132, capability == 90)
     for module in modules:
-        module.has_kernels, module.target_of = lambda _: True, lambda _: Target(capability, 132)
+        module.has_kernels, module.target_of = lambda _: True, lambda _: target
 
 
 def empty(*shape, dtype=None):
@@ -160,7 +164,7 @@ def experts(every):
     some = [(1, False, False), (8, True, False), (64, False, False), (2048, False, False)]
     for tokens, adapted, invariant in choose(every, some, TOKENS, (False, True), (False, True)):
         run(empty(tokens, WIDTH), adapted, invariant)
-    for tokens, adapted in choose(every, [(64, True)], (8, 64, 512, 2048), (False, True)):
+    for tokens, adapted in choose(every, [(64, True)], (1, 8, 64, 512, 1024, 2048), (False, True)):
         run(empty(tokens, WIDTH).requires_grad_(), adapted, False).sum().backward()
     ops.moe.staging.is_on_host = lambda _: True
     run(empty(1, WIDTH), False, False)

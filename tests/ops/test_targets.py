@@ -46,10 +46,12 @@ def test_the_parts_have_every_kernel():
     assert kernels_in(*(file for files in PARTS.values() for file in files)) == KERNELS - {"probe_kernel"}
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("variants", ["some", pytest.param("all", marks=pytest.mark.slow)])
 def test_every_kernel_compiles_for_hopper_and_fits(part, variants):
     for kernel in compiled_for("sm_90", part, variants):
+        assert not kernel["hazard"], kernel
         if kernel["name"] in STREAMING:
             assert kernel["spilled"] == 0, kernel
             assert 16 in kernel["copies"] or kernel["vectors"] > kernel["scalars"], kernel
@@ -62,7 +64,7 @@ def test_every_kernel_compiles_for_hopper_and_fits(part, variants):
     [*((name, "bf16") for name in SHARED_KIB if name != "sm_90"), ("sm_89", "fp32"), ("sm_90", "fp32")],
 )
 def test_every_kernel_compiles_elsewhere_and_fits(target, dtype, part):
-    assert compiled_for(target, part, dtype)
+    assert not any(kernel.get("hazard") for kernel in compiled_for(target, part, dtype))
 
 
 @pytest.mark.gpu
