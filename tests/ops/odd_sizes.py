@@ -48,7 +48,7 @@ def experts():
 
     packed = *projection(320, 96), *projection(96, 160)
     factors = [draw(5, 96, 3), draw(5, 3, 320), draw(5, 160, 3), draw(5, 3, 96)]
-    for tokens in (1, 3, 19, 101, 397):
+    for tokens in (1, 2, 3, 19, 101, 397):
         x, routes = draw(tokens, 96).requires_grad_(tokens == 101), (integers(7, tokens, 3) - 1, draw(tokens, 3))
         out = op._experts(x, *routes, *packed, 1.702, 7.0, x, factors, [1.0, 1.0], False)
         if out.requires_grad:
