@@ -1,5 +1,6 @@
 """`gptoss::_linear_loss`: schema, fake, gradient and dispatch. It is private: the loss pass puts it in."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +12,26 @@ from ..target import accumulator, has_kernels, without_autocast
 from . import reference
 
 LOGITS_PER_CHUNK = 1 << 28
+FEWEST_ROWS = 128
+
+
+def _room(x: Tensor, rows: int, width: int) -> Tensor:
+    """For so many rows of logits, or fewer if the device is nearly full."""
+    while rows > FEWEST_ROWS:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return x.new_empty(rows, width)
+        rows = -(-rows // 2)
+    return x.new_empty(rows, width)
 
 
 def _chunks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    # The portable steps make several fp32 copies of a chunk.
-    step = max(LOGITS_PER_CHUNK // (1 if has_kernels(x) else 8) // len(weight) // 128, 1) * 128
-    for first in range(0, len(x), step):
+    """Each overwrites the one before."""
+    most = LOGITS_PER_CHUNK // (1 if has_kernels(x) else 8)  # The portable steps make several fp32 copies of a chunk.
+    room = _room(x, min(max(most // len(weight) // FEWEST_ROWS, 1) * FEWEST_ROWS, max(len(x), 1)), len(weight))
+    for first in range(0, len(x), len(room)):
+        rows = slice(first, first + len(room))
         with without_autocast(x):
-            yield slice(first, first + step), x[first : first + step] @ weight.T
+            yield rows, torch.mm(x[rows], weight.T, out=room[: len(x) - first])
 
 
 def _steps(x: Tensor) -> Any:

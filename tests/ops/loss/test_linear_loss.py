@@ -39,6 +39,23 @@ def test_losses_and_gradients_over_chunks(device, dtype, monkeypatch):
         assert_accurate(*found)
 
 
+def test_a_nearly_full_device_gets_smaller_chunks(device, monkeypatch):
+    args, granted, new_empty = inputs(device, 700, 300, torch.float32), [], torch.Tensor.new_empty
+
+    def scarce(self, *size, **options):
+        if size[1:] == (300,):
+            if size[0] > 200:
+                raise torch.OutOfMemoryError
+            granted.append(size[0])
+        return new_empty(self, *size, **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", scarce)
+    ours = results(lambda *a: op(*a, -100)[0], *args)
+    assert granted == [175, 175]  # Once for the loss, and once for its gradients.
+    for found in zip(ours, results(stock, *args), results(stock, *widened(*args)), strict=True):
+        assert_accurate(*found)
+
+
 def test_opcheck_and_gradcheck():
     x, weight, targets = inputs("cpu", 5, 11, torch.float64)
     assert set(torch.library.opcheck(op, (x.requires_grad_(), weight, targets, -100)).values()) == {"SUCCESS"}
