@@ -144,6 +144,7 @@ def make_manager(
 
     def start() -> None:
         buffers = manager.batch_processor.inputs_and_outputs  # The warm-up has made them.
+        vars(manager.batch_processor).pop("prepare_next_batch", None)  # It looks for edits, and nobody here makes any.
         stock_retrieve = buffers.retrieve_device_outputs
 
         def retrieve() -> None:
