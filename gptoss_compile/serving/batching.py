@@ -6,6 +6,7 @@ that want anything else are drawn again after it, on the same stream, by code th
 """
 
 import copy
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ ROW_BYTES = 10  # For each token of the vocabulary: a bf16 logit, its score, and
 TOKEN_BYTES = 72  # For each unit of the hidden size, at a prefill's peak.
 CPU_MEMORY = 2 << 30  # Larger batches gain nothing there.
 DRAWS = 8  # A full batch is drawn in this many parts, so that a sort fits in the tenth of memory that stock leaves.
+FEW_STREAMS, PAUSE = 32, 0.05  # A larger batch sends its tokens on only after this many seconds.
 
 
 class Prompt(list[int]):
@@ -108,6 +110,23 @@ class Sampler(ContinuousBatchingLogitsProcessorList):
                 requests[row].latest = drawn, row
 
 
+class Pacer:
+    """Chooses the steps after which requests send their tokens on.
+
+    A sending costs the same for one token as for several, and the scheduler's thread waits for it. A request's first
+    token goes at once, and stock sends the rest when it ends.
+    """
+
+    def __init__(self) -> None:
+        self.sent = 0.0
+
+    def __call__(self, states: list[Any], now: float) -> None:
+        if is_due := len(states) <= FEW_STREAMS or now - self.sent >= PAUSE:
+            self.sent = now
+        for state in states:
+            state.streaming = is_due or not state.generated_tokens
+
+
 def sizes(config: Any, free: int) -> tuple[int, int]:
     """The most requests and tokens in a batch. They get a quarter of the free bytes, and the cache most of the rest."""
 
@@ -145,12 +164,13 @@ def make_manager(
     def start() -> None:
         buffers = manager.batch_processor.inputs_and_outputs  # The warm-up has made them.
         vars(manager.batch_processor).pop("prepare_next_batch", None)  # It looks for edits, and nobody here makes any.
-        stock_retrieve = buffers.retrieve_device_outputs
+        stock_retrieve, pace = buffers.retrieve_device_outputs, Pacer()
 
         def retrieve() -> None:
             with stream_context(buffers.compute_stream):
                 manager.logit_processor.redraw(buffers.output_ids[0])
             stock_retrieve()
+            pace(manager.logit_processor.states, time.monotonic())
 
         buffers.retrieve_device_outputs = retrieve
         stock_start()

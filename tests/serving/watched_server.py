@@ -10,6 +10,7 @@ from transformers.generation.continuous_batching import RequestState
 
 from gptoss_compile import report
 from gptoss_compile.cli import main
+from gptoss_compile.serving import batching
 
 
 def watch(runner_type):
@@ -31,6 +32,7 @@ def evict(state, stock=RequestState.create_equivalent_initial_request):
 
 
 RequestState.create_equivalent_initial_request = evict
+batching.FEW_STREAMS = 1  # So that any clients at once are paced as a crowd is.
 GenerateRunner.log_stats = lambda _: None  # It would reset the count of tokens.
 watch(GenerateRunner)
 watch(CBGenerateRunner)
