@@ -4,6 +4,7 @@ Launching the backward's kernels one by one takes several times as long as runni
 costs far less, and needs no memory between the two, as under checkpointing.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -81,7 +82,7 @@ class _Layer:
     def backward(self, *inputs: Tensor) -> list[Tensor]:
         if self._versions() != self.versions:
             raise RuntimeError("a layer's weight was modified by an inplace operation between forward and backward")
-        if (logits := self.logits()) is not None and (logits.retains_grad or logits._backward_hooks):
+        if (logits := self.logits()) is not None and (logits.retains_grad or len(logits._backward_hooks or ()) > 1):
             raise RuntimeError(HIDDEN_GRADIENT)
         d_hidden, *flat = self._run(self._backward, *inputs)
         weights = [self.bound.weights[place] for place in self.trained]
@@ -121,10 +122,19 @@ class _Recomputed(torch.autograd.Function):
         return None, None, d_hidden, None, None, *others
 
 
+def _refuse_if_last(layer: Any, _: Tensor) -> None:
+    """A backward that reaches the router's logits, and not their layer, is one that `autograd.grad` ends there."""
+    if not torch._C._will_engine_execute_node(layer):
+        raise RuntimeError(HIDDEN_GRADIENT)
+
+
 def recomputed(call: Call, bound: Bound, window: int | None, inputs: Sequence[Tensor], unread: bool) -> Tensor:
     """If the result goes `unread`, nothing is computed: the backward needs only the inputs."""
     layer = _Layer(call, call.alone(inputs[0]), bound, window)
     result, logits = _Recomputed.apply(layer, unread, *inputs, *(bound.weights[place] for place in layer.trained))
-    layer.logits = weakref.ref(logits)
+    if bound.recorders and logits.requires_grad:
+        node, logits = logits.grad_fn, logits.clone()
+        logits.register_hook(functools.partial(_refuse_if_last, node))
+        layer.logits = weakref.ref(logits)
     bound.record(logits)
     return result

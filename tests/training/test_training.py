@@ -128,15 +128,19 @@ def test_a_second_derivative_raises_by_every_route(part, route):
 
 @pytest.mark.oldest
 @pytest.mark.filterwarnings("ignore:gptoss_compile")
-def test_gradients_of_router_logits(route):
+@pytest.mark.parametrize("how", ["retain_grad", "a hook", "grad", "grad of the last"])
+def test_gradients_of_router_logits(how, route):
     both, ids = pair(), tokens(2, 9)
 
     def router_gradients(model):
         outputs = model.train()(ids, labels=ids, output_router_logits=True, use_cache=False)
+        if how.startswith("grad"):
+            return torch.autograd.grad(outputs.loss, outputs.router_logits[how != "grad" :])
+        seen = []
         for logits in outputs.router_logits:
-            logits.retain_grad()
+            logits.retain_grad() if how == "retain_grad" else logits.register_hook(seen.append)
         outputs.loss.backward()
-        return [logits.grad for logits in outputs.router_logits]
+        return seen or [logits.grad for logits in outputs.router_logits]
 
     assert_same(*map(router_gradients, both))
     both[0].gradient_checkpointing_enable({"use_reentrant": False})
