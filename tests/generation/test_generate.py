@@ -19,6 +19,7 @@ from gptoss_compile.generation import decoder
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import (
     DEVICE,
+    EXPERT_WEIGHTS,
     Collector,
     assert_same,
     assert_same_cache,
@@ -463,7 +464,7 @@ def test_sampled_tokens_follow_stocks_distribution():
 def forced_logits(model, inputs, answer):
     count = len(answer.logits)
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, count), value=1)
-    return model(answer.sequences, mask, (mask.cumsum(1) - 1).clamp(min=0)).logits[:, -count - 1 : -1]
+    return model(answer.sequences, mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[:, -count - 1 : -1]
 
 
 def assert_loop_is_accurate(model, stock, inputs, count):
@@ -490,6 +491,35 @@ def test_real_width(lengths):
     model = models.build("20b", DEVICE, num_hidden_layers=4, vocab_size=8192)
     stock = models.expanded(copy.deepcopy(model))
     assert_loop_is_accurate(optimize(model, strict=True), stock, padded(*lengths), 200)
+
+
+def own_loop_logits(model, ids, count):
+    cache = transformers.DynamicCache(config=model.config)
+    steps = [
+        model(part, **{CACHE_ARGUMENT: cache}).logits for part in ids.split([ids.shape[1] - count] + [1] * count, 1)
+    ]
+    return torch.cat(steps[1:], 1)
+
+
+@pytest.mark.parametrize("width", ["tiny", pytest.param("20b", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("change", ["none", "steering", "reading", "LoRA"])
+def test_hooks_adapters_and_own_loops_meet_the_accuracy_rule(width, change, no_grad):
+    model = models.build(width, DEVICE, **{"num_hidden_layers": 4, "vocab_size": 8192} if width == "20b" else {})
+    stock = models.expanded(copy.deepcopy(model))
+    both, direction = [optimize(model, strict=True), stock], torch.randn_like(model.model.norm.weight) / 2
+    for each in both:
+        if change == "steering":
+            each.model.layers[0].register_forward_hook(lambda layer, inputs, hidden: hidden + direction)
+        for layer in each.model.layers if change == "reading" else ():
+            layer.register_forward_hook(lambda *_: None)
+    if change == "LoRA":
+        adapter = {"target_modules": ["q_proj", "v_proj", "o_proj"], "target_parameters": EXPERT_WEIGHTS}
+        both = [with_lora(each, **adapter).eval() for each in both]
+    (model, stock), ids = both, tokens(1, 160)
+    theirs, exact = (each(ids).logits[:, -60:] for each in (stock, copy.deepcopy(stock).float()))
+    assert_accurate(own_loop_logits(model, ids, 60), theirs, exact, median_error)
+    assert_loop_is_accurate(model, stock, padded(100), 60)
+    assert report(model).loop.startswith(FAST)
 
 
 @pytest.mark.gpu
