@@ -7,6 +7,7 @@ import contextvars
 import functools
 import logging
 import os
+import struct
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 PATIENCE = 3.0  # Seconds between progress lines.
+UNLOADABLE = (OSError, ValueError, KeyError, RuntimeError, ImportError)  # By which of a cached kernel's files is bad.
 logger = logging.getLogger("transformers.gptoss_compile")  # So that transformers' handler and verbosity apply.
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
 is_rehearsal = _rehearsing.get
@@ -49,7 +51,7 @@ class _Compilers(ThreadPoolExecutor):
     def _load(self, build: Callable[[], Any]) -> Any:
         with torch.cuda.device(self.device):
             torch.cuda.current_stream().query()  # Gives this thread the device's context.
-            (kernel := build())._init_handles()
+            (kernel := _whole(build()))._init_handles()
         return kernel
 
     def submit(self, build: Callable[[], Any]) -> Future[Any]:  # type: ignore[override]
@@ -82,13 +84,35 @@ def _warn_of_damage() -> None:
     warnings.warn("gptoss_compile: a kernel in Triton's cache could not be loaded, and was rebuilt", stacklevel=1)
 
 
-def rebuilt(kernel: Any, run: Callable[[], Any]) -> None:
-    """Call `run` again with the caches ignored and overwritten. An error that they did not cause is raised again."""
+def _whole(compiled: Any) -> Any:
+    """The driver is not told a binary's length, and may crash on one that was cut short. ELF's tables end it."""
+    binary = compiled.kernel
+    if b"\x7fELF".startswith(binary[:4]):
+        *starts, size, count, other_size, other_count = struct.unpack_from("<32x2Q6x4H", binary.ljust(64, b"\xff"))
+        if len(binary) < max(starts[0] + size * count, starts[1] + other_size * other_count):
+            raise OSError(f"the binary of {compiled.name} is cut short")
+    return compiled
+
+
+def _checked(do_compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    compiled = do_compile(*args, **kwargs)
+    return compiled if compiled is None or hasattr(compiled, "result") else _whole(compiled)  # Or it is a future.
+
+
+def run_repairing(kernel: Any, run: Callable[[], Any]) -> None:
+    """If `run` fails, call it again with the caches ignored and overwritten. An error of another cause comes back."""
     import triton
 
-    _replaced.extend(kernel.device_caches.values())
-    kernel.device_caches.clear()
-    with triton.knobs.compilation.scope():
-        triton.knobs.compilation.always_compile = True
+    if not isinstance(kernel, triton.JITFunction):  # The interpreter has no cache.
+        return run()
+    if "_do_compile" not in vars(kernel):
+        kernel._do_compile = functools.partial(_checked, kernel._do_compile)
+    try:
         run()
-    _warn_of_damage()
+    except UNLOADABLE:
+        _replaced.extend(kernel.device_caches.values())
+        kernel.device_caches.clear()
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.always_compile = True
+            run()
+        _warn_of_damage()

@@ -13,10 +13,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .compiling import is_rehearsal, rebuilt
+from .compiling import is_rehearsal, run_repairing
 from .target import target_of
-
-UNLOADABLE = (OSError, ValueError, KeyError, RuntimeError, ImportError)  # By which of a cached kernel's files is bad.
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -28,12 +26,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         kernel.run, *args, grid=grid, warmup=is_rehearsal(), OVERLAP=overlap, enable_fp_fusion=True, **options
     )
     with torch.cuda.device_of(args[0]):
-        try:
-            run()
-        except UNLOADABLE:
-            if not isinstance(kernel, triton.JITFunction):  # The interpreter has no cache.
-                raise
-            rebuilt(kernel, run)
+        run_repairing(kernel, run)
 
 
 def dot_precision(dtype: torch.dtype) -> str:

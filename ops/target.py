@@ -49,10 +49,11 @@ def target_of(device: torch.device) -> Target:
 def _why_triton_fails(device: torch.device) -> str:
     """It needs a C compiler, Python's headers and a cache that it can write. Trying is the one test of them all."""
     try:
+        from .compiling import run_repairing
         from .launch import probe_kernel
 
         with torch.cuda.device(device):
-            probe_kernel[(1,)](torch.empty(1, dtype=torch.int32, device=device))
+            run_repairing(probe_kernel, lambda: probe_kernel[(1,)](torch.empty(1, dtype=torch.int32, device=device)))
     except Exception as error:
         return f"Triton cannot build a kernel ({type(error).__name__}: {str(error).strip()[:200]})"
     return ""

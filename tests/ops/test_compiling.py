@@ -44,12 +44,13 @@ def test_a_rehearsal_loads_a_kernel_without_launching_it(norm, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("suffix", "rehearsed"), [("cubin", False), ("json", True)])
-def test_a_truncated_kernel_is_rebuilt(norm, tmp_path, suffix, rehearsed):
+@pytest.mark.parametrize("rehearsed", [False, True])
+@pytest.mark.parametrize(("suffix", "end"), [("cubin", 0), ("cubin", 20), ("cubin", 2000), ("cubin", -1), ("json", 20)])
+def test_a_truncated_kernel_is_rebuilt(norm, tmp_path, suffix, end, rehearsed):
     kernel, args = norm
     check(args)
     (file,) = tmp_path.rglob(f"{kernel.__name__}.{suffix}")
-    file.write_bytes(file.read_bytes()[:20])
+    left = file.write_bytes(file.read_bytes()[:end])
     kernel.device_caches.clear()
     compiling._warn_of_damage.cache_clear()
     if rehearsed:
@@ -57,7 +58,32 @@ def test_a_truncated_kernel_is_rebuilt(norm, tmp_path, suffix, rehearsed):
             torch.ops.gptoss.add_rms_norm(*args)
     with pytest.warns(UserWarning, match="was rebuilt"):
         check(args)
-    assert file.stat().st_size > 20
+    assert file.stat().st_size > left
+
+
+CUT_SHORT = """
+import os, pathlib, torch, triton
+from compile_for import Driver, GPUTarget
+from gptoss_compile.ops import compiling, launch
+
+triton.runtime.driver.set_active(Driver(GPUTarget("cuda", 90, 32)))
+kernel, rebuilds = launch.probe_kernel, []
+compiling._warn_of_damage = lambda: rebuilds.append(1)
+for end in (None, None, 0, 2, 20, 2000, -1):
+    for file in pathlib.Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin"):
+        file.write_bytes(file.read_bytes()[:end])
+    kernel.device_caches.clear()
+    compiling.run_repairing(kernel, lambda: kernel.run(torch.empty(1), grid=(1,), warmup=True))
+    print(len(rebuilds))
+"""
+
+
+@pytest.mark.oldest
+def test_a_binary_that_was_cut_short_is_caught_before_the_driver_sees_it(tmp_path):
+    here = Path(__file__).parent
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", CUT_SHORT], env=environment, cwd=here, text=True)
+    assert printed.split() == ["0", "0", "1", "2", "3", "4", "5"]
 
 
 def test_an_interrupted_rehearsal_leaves_triton_as_it_was(monkeypatch):
