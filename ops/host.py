@@ -5,6 +5,7 @@ Pinned memory has one address for both, so any kernel can read it, at the speed 
 
 import weakref
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +30,7 @@ class _Pinned:
 def on_host(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy of a dense tensor, with its strides, whose `device` is a GPU."""
     size = -(-tensor.nbytes // PAGE) * PAGE  # torch's own pinned allocator would round it up to a power of two.
-    memory = torch.empty(size + PAGE, dtype=torch.uint8, device="cpu")
+    memory = torch.from_numpy(np.empty(size + PAGE, np.uint8))  # numpy asks for huge pages, which pin twice as fast.
     memory = memory[-memory.data_ptr() % PAGE :][:size]
     memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
     pinned = _Pinned(address := memory.data_ptr(), size)
