@@ -116,7 +116,8 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
 
 
 def takes_few_path(x: Tensor, load: float) -> bool:
-    return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 1.5
+    """It reads an expert again for each 8 routes to it, so it loses on many tokens if they favour a few experts."""
+    return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 2 and len(x) <= 32
 
 
 def sort_routes(indices: Tensor, experts: int, tile_rows: int, extra_rows: int = 0) -> Routes:

@@ -81,7 +81,7 @@ def test_dtypes(device, dtype, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "experts"),
-    [*((n, 32) for n in (1, 2, 8, 33, 64, 200, 512, 1500, 5000)), (1, 128), (64, 128), (1500, 128)],
+    [*((n, 32) for n in (1, 2, 8, 16, 32, 33, 64, 200, 512, 1500, 5000)), (1, 128), (64, 128), (200, 128), (1500, 128)],
 )
 def test_real_width(tokens, experts):
     check(inputs("cuda", tokens, hidden=2880, inner=2880, experts=experts, top_k=4))
