@@ -25,7 +25,6 @@ from .engine import Engine
 from .paging import Layout
 
 ATTENTION = "paged|gptoss_flash"  # For a name with "flash" in it, the manager builds no masks and uses CUDA graphs.
-KV_PADDING = 1 << 18  # The manager captures a graph for each multiple of this. Our kernels never read the padding.
 SPARING = 0.6  # The share of a capped card that the manager may take. CUDA graphs need the rest.
 STOCK_BATCH = 8192  # Tokens.
 LAYOUT = "_gptoss_compile_layout"
@@ -77,9 +76,30 @@ def _build_processor(manager: Any, stock: Callable[..., Any], *args: Any, **kwar
     override(processor, "prepare_next_batch", functools.partial(_check_model, manager.model))
     layout = Layout(processor.cache, manager.model.config.num_hidden_layers)
     vars(processor.cache).update({LAYOUT: layout, "extend_read_and_write_indices": layout.list_pages})
+    override(processor.model_runner, "maybe_pad_inputs", layout.pad_pages)
+    if processor.use_async_batching:
+        override(processor.inputs_and_outputs, "infer_carry_over_ids", _carry_over)
     if manager.model.device.type == "cuda":
         override(processor, "reset", _reset_alone)
+        _take_workspace(processor)
     return processor
+
+
+def _carry_over(buffers: Any, stock: Callable[[], Tensor]) -> Tensor:
+    """Stock makes a list as long as the largest batch for each step, which takes half as long as a short step."""
+    most, used = buffers.max_batch_tokens, buffers.io_pairs[buffers.current_pair].host_io.num_q_tokens
+    buffers.max_batch_tokens = used
+    try:
+        return torch.nn.functional.pad(stock(), (0, most - used), value=-1)
+    finally:
+        buffers.max_batch_tokens = most
+
+
+def _take_workspace(processor: Any) -> None:
+    """cuBLAS and cuBLASLt keep one for good, for each thread and stream. In the manager's pool it would keep that."""
+    with torch.cuda.stream(processor.inputs_and_outputs.compute_stream):
+        square = torch.ones(16, 16, device=processor.model_device)
+        torch.addmm(square[0], square @ square, square)
 
 
 def _reset_alone(processor: Any, stock: Callable[[], None]) -> None:
@@ -87,6 +107,7 @@ def _reset_alone(processor: Any, stock: Callable[[], None]) -> None:
     torch.cuda.synchronize(processor.model_device)
     stock()
     torch.cuda.synchronize(processor.model_device)
+    _take_workspace(processor)  # The manager's own thread starts here.
 
 
 def _fit(config: Any, device: torch.device, width: int) -> None:
@@ -141,7 +162,6 @@ def start(
     embedded = getattr(generation_config or model.generation_config, "continuous_batching_config", None)
     config = copy.copy(continuous_batching_config or embedded or ContinuousBatchingConfig())
     config.use_cuda_graph = engine.capturable and (True if config.use_cuda_graph is None else config.use_cuda_graph)
-    config.kv_padding_interval_size = config.kv_padding_interval_size or KV_PADDING
     if engine.like.is_cuda:
         _fit(config, engine.like.device, model.config.hidden_size)
     config.default_compile_level, config.varlen_compile_config, config.decode_compile_config = 0, None, None

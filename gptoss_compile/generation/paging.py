@@ -4,6 +4,7 @@ Stock lists the slot of every earlier token for every step, in Python: with 512 
 long as the model. We have it list each request's pages instead.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +64,15 @@ class Layout:
                 writes[number] += allocator.get_write_indices(request, past, count)
             if reads is not None:
                 reads[number] += pages[: -(-min(past, window or past) // size)]
+
+    def pad_pages(
+        self, _: Any, stock: Callable[..., Any], num_q_tokens: int, max_kv_read: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Behind the runner's `maybe_pad_inputs`, so that the list which it clears for each step is sized in pages.
+
+        Stock adds a place for each new token, and those hold the requests' last, partly filled pages.
+        """
+        return stock(num_q_tokens, -(-max_kv_read // min(group.size for group in self.groups)), *args, **kwargs)
 
     def tables(self, positions: Tensor, bounds: Tensor, reads: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """For each group, `_paged_attention`'s table and pages. `bounds` cuts the tokens into requests.

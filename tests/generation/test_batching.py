@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -71,6 +72,28 @@ def test_hundreds_of_requests_at_real_width(paged_calls, no_grad):
         ids = torch.tensor([prompt + answer], device=DEVICE)
         agree.append(stock(ids[:, :-1]).logits[0, -40:].argmax(-1) == ids[0, -40:])
     assert paged_calls and torch.cat(agree).float().mean() > 0.85  # Random logits in bf16 have near ties.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_many_small_pages_in_graphs_of_several_sizes(overlapped):
+    (model, stock), cache = pair(), {"page_size": 4} if hasattr(ContinuousBatchingConfig, "page_size") else {}
+    cache |= {"num_blocks": 512, "kv_padding_interval_size": 4, "q_padding_interval_size": 8}
+    prompts = [tokens(1, length)[0].tolist() for length in (1, 4, 5, 16, 17, 33, 65, 2)]
+    assert answers(model, prompts, 30, cache | {"use_async_batching": overlapped}) == one_by_one(stock, prompts, 30)
+
+
+@pytest.mark.gpu
+def test_a_manager_that_has_ended_leaves_no_pool():
+    def pools():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} - {(0, 0)}
+
+    model, before = pair(torch.bfloat16)[0], pools()
+    for _ in range(2):
+        answers(model, [[5, 6, 7] * 40] * 3, 4, {"max_batch_tokens": 256})
+    assert pools() <= before
 
 
 @pytest.mark.parametrize(
