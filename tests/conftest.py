@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 
@@ -30,6 +31,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def card_given_back(request):
+    """Workers share the card, so none may keep what its largest test took."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture
