@@ -107,7 +107,7 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
     if load < 1:
         return ManyTiles(16, 0, 0, 128, 128, 4, 3)
     if load <= 16:
-        return ManyTiles(32, 16, 0, 128, 128, 4, 4 if load <= 4 else 3)
+        return ManyTiles(32, 16, 0, 128, 128, 4, 3)
     if load <= 80:
         return ManyTiles(64, 32, 16, 128, 64, 4, 4)
     if load <= 192:
@@ -116,7 +116,8 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
 
 
 def takes_few_path(x: Tensor, load: float) -> bool:
-    return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 1.5
+    """It reads an expert again for each 8 routes to it, so it loses on many tokens if they favour a few experts."""
+    return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 2 and len(x) <= 32
 
 
 def sort_routes(indices: Tensor, experts: int, tile_rows: int, extra_rows: int = 0) -> Routes:
