@@ -132,9 +132,11 @@ def shrink_and_restore(model):
     """As offloading does. Another tensor takes the old memory."""
     weight = model.model.layers[0].self_attn.o_proj.weight
     values, storage = weight.detach().clone(), weight.untyped_storage()
-    storage.resize_(0)
-    taken = torch.full_like(values, torch.nan)
-    storage.resize_(values.nbytes)
+    address, taken = weight.data_ptr(), []
+    while weight.data_ptr() == address:  # The allocator may hand the weight its old memory again.
+        storage.resize_(0)
+        taken.append(torch.full_like(values, torch.nan))
+        storage.resize_(values.nbytes)
     weight.copy_(values)
     return taken
 
