@@ -1,5 +1,4 @@
 import functools
-import gc
 import os
 import sys
 
@@ -16,6 +15,7 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Spares each process half a minut
 import graph_simulator
 import interpreter
 
+from benchmarks.harness import free_memory
 from gptoss_compile.compile import graphs
 from gptoss_compile.ops import target
 from gptoss_compile.passes import fusion, pattern
@@ -38,8 +38,7 @@ def card_given_back(request):
     """Workers share the card, so none may keep what its largest test took."""
     yield
     if request.node.get_closest_marker("gpu"):
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory(torch.device("cuda"))
 
 
 @pytest.fixture

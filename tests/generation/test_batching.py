@@ -1,21 +1,22 @@
 import copy
-import gc
 
 import pytest
 import torch
 from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import models
+from benchmarks.harness import free_memory
 from gptoss_compile import NotFusedError, from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
 from gptoss_compile.generation import batching
 from gptoss_compile.ops import paged
 from helpers import DEVICE, compiles, pair, small_stock, stock_model, tokens, with_lora
 
+PAGE_SIZE = "page_size" if "page_size" in ContinuousBatchingConfig.__dataclass_fields__ else "block_size"
+
 
 def answers(model, prompts, count, cache=None, **settings):
-    page = "page_size" if "page_size" in ContinuousBatchingConfig.__dataclass_fields__ else "block_size"
-    cache = ContinuousBatchingConfig(**{page: 16, "num_blocks": 64, "max_batch_tokens": 32} | (cache or {}))
+    cache = ContinuousBatchingConfig(**{PAGE_SIZE: 16, "num_blocks": 64, "max_batch_tokens": 32} | (cache or {}))
     config = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
     return [output.generated_tokens for output in model.generate_batch(prompts, config, cache, **settings).values()]
 
@@ -77,8 +78,8 @@ def test_hundreds_of_requests_at_real_width(paged_calls, no_grad):
 @pytest.mark.gpu
 @pytest.mark.parametrize("overlapped", [False, True])
 def test_many_small_pages_in_graphs_of_several_sizes(overlapped):
-    (model, stock), cache = pair(), {"page_size": 4} if hasattr(ContinuousBatchingConfig, "page_size") else {}
-    cache |= {"num_blocks": 512, "kv_padding_interval_size": 4, "q_padding_interval_size": 8}
+    model, stock = pair()
+    cache = {PAGE_SIZE: 4, "num_blocks": 512, "kv_padding_interval_size": 4, "q_padding_interval_size": 8}
     prompts = [tokens(1, length)[0].tolist() for length in (1, 4, 5, 16, 17, 33, 65, 2)]
     assert answers(model, prompts, 30, cache | {"use_async_batching": overlapped}) == one_by_one(stock, prompts, 30)
 
@@ -86,8 +87,7 @@ def test_many_small_pages_in_graphs_of_several_sizes(overlapped):
 @pytest.mark.gpu
 def test_a_manager_that_has_ended_leaves_no_pool():
     def pools():
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory(torch.device(DEVICE))
         return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} - {(0, 0)}
 
     model, before = pair(torch.bfloat16)[0], pools()
