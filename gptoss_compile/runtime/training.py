@@ -82,6 +82,7 @@ class _Layer:
     def backward(self, *inputs: Tensor) -> list[Tensor]:
         if self._versions() != self.versions:
             raise RuntimeError("a layer's weight was modified by an inplace operation between forward and backward")
+        # One of the logits' hooks is ours.
         if (logits := self.logits()) is not None and (logits.retains_grad or len(logits._backward_hooks or ()) > 1):
             raise RuntimeError(HIDDEN_GRADIENT)
         d_hidden, *flat = self._run(self._backward, *inputs)
