@@ -1,7 +1,6 @@
 """The tokens that have been chosen, and what the host does with each: stream it, and see which rows have ended."""
 
 import contextlib
-import functools
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,13 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ..hf.user_code import is_library_streamer, runs_user_code
 from ..passes.stock import CACHE_ARGUMENT
 from ..runtime.batch import Numbers
+from ..runtime.replay import side_stream
 from .request import Request
 from .sampler import UNUSABLE
 
 NOT_FINITE = "cannot sample: the model's scores held NaN or infinity"
 ON_HOST = (stock.EosTokenCriteria, stock.MaxLengthCriteria)
 OUTPUTS = ("scores", "logits", "hidden_states")
-_side_stream = functools.cache(torch.cuda.Stream)
 
 
 class Answer:
@@ -68,7 +67,8 @@ class Answer:
             raise RuntimeError(NOT_FINITE)
         self.ended |= (tokens[:, None] == self.ends).any(1)
         if self.others:
-            with torch.cuda.stream(_side_stream(self.sequences.device)) if self.arrival else contextlib.nullcontext():
+            side = side_stream(torch.cuda.current_stream(self.sequences.device), "criteria") if self.arrival else None
+            with torch.cuda.stream(side) if side else contextlib.nullcontext():
                 self.ended |= self.others(self.sequences, self.kept["scores"]).bool().cpu().numpy()
         if self.streamer is not None:
             self.streamer.put(torch.from_numpy(tokens))

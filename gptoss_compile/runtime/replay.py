@@ -20,8 +20,17 @@ MOST_TOKENS = 2048  # From here on the device takes longer than the launches do.
 MOST_GRAPHS = 256
 SCRATCH = 4 << 30  # Bytes that a graph may need.
 capturing = threading.RLock()  # A capture takes over the device's random generator, so our sampling waits for it.
-_side_stream = functools.cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream that it sees.
 Body = Callable[..., list[Tensor]]
+
+
+@functools.cache
+def side_stream(main: torch.cuda.Stream, purpose: str) -> torch.cuda.Stream:
+    """Kept, since cuBLAS keeps a workspace for each stream that it sees.
+
+    torch hands out the same 32 streams of each priority in turn, and a capture swallows what another thread launches
+    on its stream. So this is none of the default priority, which users and the batching manager take.
+    """
+    return torch.cuda.Stream(main.device, priority=-1)
 
 
 def bucket(tokens: int) -> int:
@@ -70,19 +79,26 @@ class Replays:
             graph.capture_end()
         return graph
 
+    def _drop_a_graph(self) -> None:
+        self._record(lambda: torch.zeros(1, device=self.device))
+
     def capture(self, body: Callable[[], Any]) -> Callable[[], None]:
         """Freeing another graph would end a capture, so the garbage collector waits."""
-        main, side, collects = torch.cuda.current_stream(self.device), _side_stream(self.device), gc.isenabled()
+        main, collects = torch.cuda.current_stream(self.device), gc.isenabled()
+        side = side_stream(main, "capture")
         side.wait_stream(main)
         with capturing, torch.cuda.device(self.device), torch.cuda.stream(side):
             if memory.unreserved(self.device) < SCRATCH:
                 torch.cuda.empty_cache()  # A capture can neither use what other calls left cached, nor release it.
             gc.disable()
             try:
+                # torch 2.12 to 2.14 free a stream's cuBLAS workspace with any graph from that stream. After this, the
+                # capture takes a new one from our own pool, and none from another model's, which may go first.
+                self._drop_a_graph()
                 graph = self._record(body)
             except RuntimeError:
                 self.pool = None
-                self._record(lambda: torch.zeros(1, device=self.device))  # Only a whole capture frees the generator.
+                self._drop_a_graph()  # Only a whole capture frees the generator.
                 raise
             finally:
                 if collects:
