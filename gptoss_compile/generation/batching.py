@@ -25,7 +25,8 @@ from .engine import Engine
 from .paging import Layout
 
 ATTENTION = "paged|gptoss_flash"  # For a name with "flash" in it, the manager builds no masks and uses CUDA graphs.
-SPARING = 0.6  # The share of a capped card that the manager may take. CUDA graphs need the rest.
+SPARING = 0.6  # The share of a capped or nearly full card that the manager may take. CUDA graphs need the rest.
+SPARE = 1 << 30  # Bytes for what the manager does not count: cuBLAS, kernels and CUDA graphs. Stock leaves a tenth.
 STOCK_BATCH = 8192  # Tokens.
 LAYOUT = "_gptoss_compile_layout"
 ENGINE = "_gptoss_compile_engine"
@@ -73,6 +74,8 @@ def _check_model(view: Any, processor: Any, stock: Callable[[], bool]) -> bool:
 
 def _build_processor(manager: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     processor = stock(*args, **kwargs)
+    if hasattr(processor.cache, LAYOUT):  # transformers 5.17 comes here at each start, with the processor that it has.
+        return processor
     override(processor, "prepare_next_batch", functools.partial(_check_model, manager.model))
     layout = Layout(processor.cache, manager.model.config.num_hidden_layers)
     vars(processor.cache).update({LAYOUT: layout, "extend_read_and_write_indices": layout.list_pages})
@@ -81,8 +84,15 @@ def _build_processor(manager: Any, stock: Callable[..., Any], *args: Any, **kwar
         override(processor.inputs_and_outputs, "infer_carry_over_ids", _carry_over)
     if manager.model.device.type == "cuda":
         override(processor, "reset", _reset_alone)
+        override(processor.model_runner, "compute_batch", _compute_after_inputs)
         _take_workspace(processor)
     return processor
+
+
+def _compute_after_inputs(runner: Any, stock: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    """Stock does not wait for the stream on which it fills a batch's inputs, and on which users edit weights."""
+    runner.inputs_and_outputs.compute_stream.wait_stream(torch.cuda.current_stream(model.device))
+    stock(model, *args, **kwargs)
 
 
 def _carry_over(buffers: Any, stock: Callable[[], Tensor]) -> Tensor:
@@ -111,10 +121,13 @@ def _reset_alone(processor: Any, stock: Callable[[], None]) -> None:
 
 
 def _fit(config: Any, device: torch.device, width: int) -> None:
-    """The manager does not know that torch can cap the process, and from 5.27 its batches ignore what is free."""
+    """The manager knows of no cap on the process, fills a small card, and from 5.27 ignores memory in its batches."""
     if torch.cuda.get_per_process_memory_fraction(device) < 1:
         share = memory.freed(device) / torch.cuda.mem_get_info(device)[0]
         config.max_memory_percent = (config.max_memory_percent or SPARING) * share
+    elif not (config.max_memory_percent or config.num_blocks or getattr(config, "num_sectors", None)):
+        left = max(memory.unused(device), SPARE)
+        config.max_memory_percent = max(1 - SPARE / left, SPARING) if left < 10 * SPARE else None
     if (tokens := memory.fitting_tokens(device, width)) < STOCK_BATCH:
         config.max_batch_tokens = config.max_batch_tokens or tokens
 

@@ -18,7 +18,11 @@ def freed(device: torch.device) -> int:
     return unreserved(device)
 
 
+def unused(device: torch.device) -> int:
+    """`unreserved`, and what the allocator holds for no tensor."""
+    return unreserved(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def fitting_tokens(device: torch.device, width: int) -> int:
-    """How many to run at a time: a power of two whose activations take half of what no tensor uses, at most."""
-    room = unreserved(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return 1 << max((room // 2 // (BYTES_PER_WIDTH * width)).bit_length() - 1, 8)
+    """How many to run at a time: a power of two whose activations take half of what is `unused`, at most."""
+    return 1 << max((unused(device) // 2 // (BYTES_PER_WIDTH * width)).bit_length() - 1, 8)

@@ -31,7 +31,8 @@ def reference(
         new = token + gathered.cumsum(0)
         shift, owner = new[first] - past, token.repeat_interleave(gathered + 1)
         column = torch.arange(len(owner), device=q.device) - shift[owner]
-        old = slots.of(row[owner], column * (column < past[owner])) if len(owner) > len(token) else 0 * owner
+        is_old = column < past[owner]
+        old = slots.of(row[owner], column * is_old) * is_old if len(owner) > len(token) else 0 * owner
         keys, values = slots.keys[:, old].index_copy_(1, new, keys), slots.values[:, old].index_copy_(1, new, values)
     seen = {"causal": False, "key_start": (start + shift)[None], "key_end": (end + shift)[None]}
     out = sink_attention(_by_head(q)[None], keys[None], values[None], sinks, scale, **seen)

@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from benchmarks import models
 from benchmarks.harness import free_memory
@@ -75,13 +77,34 @@ def test_hundreds_of_requests_at_real_width(paged_calls, no_grad):
     assert paged_calls and torch.cat(agree).float().mean() > 0.85  # Random logits in bf16 have near ties.
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("overlapped", [False, True])
-def test_many_small_pages_in_graphs_of_several_sizes(overlapped):
+@pytest.mark.oldest
+@pytest.mark.parametrize("overlapped", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_many_small_pages_in_padded_batches(overlapped, monkeypatch):
+    """Stock pads only for CUDA graphs, and is made to on a CPU too. The second call starts a kept manager again."""
+    monkeypatch.setattr(ModelRunner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
     model, stock = pair()
     cache = {PAGE_SIZE: 4, "num_blocks": 512, "kv_padding_interval_size": 4, "q_padding_interval_size": 8}
     prompts = [tokens(1, length)[0].tolist() for length in (1, 4, 5, 16, 17, 33, 65, 2)]
-    assert answers(model, prompts, 30, cache | {"use_async_batching": overlapped}) == one_by_one(stock, prompts, 30)
+    cache["use_async_batching"], expected = overlapped, one_by_one(stock, prompts, 30)
+    for kept in (True, False):
+        assert answers(model, prompts, 30, cache, persistent_manager=kept) == expected
+
+
+@pytest.mark.gpu
+def test_a_batch_waits_for_its_inputs(monkeypatch):
+    """As on a busy card, the copy of its pages is late."""
+    prepare = ContinuousBatchingIOs.prepare_batch_tensors
+
+    def late(self, *args, **kwargs):
+        prepare(self, *args, **kwargs)
+        pages = self.read_index_storage.clone()
+        self.read_index_storage.zero_()
+        torch.cuda._sleep(10**7)
+        self.read_index_storage.copy_(pages)
+
+    monkeypatch.setattr(ContinuousBatchingIOs, "prepare_batch_tensors", late)
+    (model, stock), prompts = pair(), [tokens(1, length)[0].tolist() for length in (3, 20, 9)]
+    assert answers(model, prompts, 20, {"use_async_batching": False}) == one_by_one(stock, prompts, 20)
 
 
 @pytest.mark.gpu
@@ -97,19 +120,27 @@ def test_a_manager_that_has_ended_leaves_no_pool():
 
 
 @pytest.mark.parametrize(
-    ("free", "cap", "allowed", "batch"),
-    [(60, 80, None, None), (1, 80, None, 2048), (60, 15, 2, 4096), (30, 15, 2, 4096)],
+    ("free", "cap", "settings", "taken", "batch"),
+    [
+        (60, 80, {}, None, None),
+        (5, 80, {}, 4, None),
+        (1, 80, {}, 0.6, 2048),
+        (1, 80, {"num_blocks": 64}, None, 2048),  # A smaller share could only refuse it.
+        (1, 80, {"max_memory_percent": 0.95}, 0.95, 2048),
+        (60, 15, {}, 1.2, 4096),
+        (30, 15, {}, 1.2, 4096),
+    ],
 )
-def test_the_manager_is_sized_for_what_a_card_has_left(free, cap, allowed, batch, monkeypatch):
+def test_the_manager_is_sized_for_what_a_card_has_left(free, cap, settings, taken, batch, monkeypatch):
     """In GiB, on a card of 80 of which the model takes 13."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free << 30, 80 << 30))
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: cap / 80)
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 13 << 30)
-    config = ContinuousBatchingConfig()
+    config = ContinuousBatchingConfig(**settings)
     batching._fit(config, torch.device("cuda"), 2880)
     assert config.max_batch_tokens == batch
-    assert config.max_memory_percent == (allowed and pytest.approx(batching.SPARING * allowed / free))
+    assert config.max_memory_percent == (taken and pytest.approx(taken / free))
 
 
 def test_a_kept_manager_sees_new_weights():
