@@ -22,7 +22,8 @@ def _shortlist(processors: list[Any]) -> tuple[int, int]:
         if type(processor) is stock.TopKLogitsWarper:
             rest = processors[place:]
             if all(type(each) in WARPERS and getattr(each, "filter_value", -torch.inf) == -torch.inf for each in rest):
-                return place, processor.top_k + TIES
+                keeps_order = place > 0 and type(processors[place - 1]) is stock.TemperatureLogitsWarper
+                return place - keeps_order, processor.top_k + TIES
     return len(processors), 0
 
 
@@ -38,9 +39,10 @@ class Sampler:
         keeps_scores = config.return_dict_in_generate and config.output_scores
         shortens = self.samples and not (keeps_scores or self.calls_back)  # A user's scores may all tie.
         self.split, self.candidates = _shortlist(self.processors) if shortens else (len(processors), 0)
-        # No rounding can change which logit is the largest.
-        plain = not (self.samples or config.return_dict_in_generate) and {*map(type, processors)} <= {*MINIMUM_LENGTHS}
-        self.dtype = None if plain else torch.float32
+        # The largest logits are the same in any dtype, and in bf16 they are found sooner.
+        only_bans = {*map(type, self.processors[: self.split])} <= {*MINIMUM_LENGTHS}
+        picks_largest = only_bans and (self.candidates or not self.samples)
+        self.dtype = None if picks_largest and not config.return_dict_in_generate else torch.float32
         self.banned: dict[int, Tensor] = {}
 
     def _process(self, processor: Any, sequences: Tensor, scores: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class Sampler:
     def _noise(self, scores: Tensor) -> Tensor:
         """`multinomial` takes the argmax of p / noise. Drawing the same noise gives stock's tokens for a seed."""
         with capturing:
-            return torch.empty_like(scores, memory_format=torch.contiguous_format).exponential_()
+            return scores.new_empty(scores.shape, dtype=torch.float32).exponential_()
 
     def __call__(self, sequences: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For logits [B, vocabulary]: the tokens [B, 1], the same with `UNUSABLE` marks, and the scores."""
@@ -87,6 +89,7 @@ class Sampler:
         if 0 < self.candidates < scores.shape[1]:
             scores, candidates = scores.topk(self.candidates, sorted=False)
             noise = noise.gather(1, candidates)
+        scores = scores.float()
         for processor in self.processors[self.split :]:
             scores = processor(sequences, scores)
         odds, tokens = (scores.softmax(-1) / noise).max(-1, keepdim=True)
