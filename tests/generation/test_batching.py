@@ -78,7 +78,9 @@ def test_hundreds_of_requests_at_real_width(paged_calls, no_grad):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("overlapped", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "overlapped", [pytest.param(way, marks=pytest.mark.gpu) for way in (False, True)] if DEVICE == "cuda" else [False]
+)
 def test_many_small_pages_in_padded_batches(overlapped, monkeypatch):
     """Stock pads only for CUDA graphs, and is made to on a CPU too. The second call starts a kept manager again."""
     monkeypatch.setattr(ModelRunner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
