@@ -13,6 +13,8 @@ from . import timed
 from .harness import OURS, Figures, Run, free_memory, peak_memory, timings
 from .serving import link_with_tokenizer
 
+EXAMPLE_TOKENS = 30
+
 
 def made_up_tokenizer(model: Any) -> tuple[Any, list[str]]:
     """One of the model's size, and the words that are one token each."""
@@ -23,13 +25,22 @@ def made_up_tokenizer(model: Any) -> tuple[Any, list[str]]:
 
 
 def _through_pipeline(model: Any, name: str, count: int) -> Figures:
-    """The whole call, with tokenizing and prefill."""
+    """Whole calls, with tokenizing and prefill: of `count` tokens, and of the few that the example asks for."""
     pipe, prompt = transformers.pipeline("text-generation", model, tokenizer=name), "A class definition is"
-    (first_call,) = timings(lambda: pipe(prompt, max_new_tokens=30), model.device, 1)
-    times = timings(lambda: pipe(prompt, max_new_tokens=count, min_new_tokens=count), model.device)
+    (first_call,) = timings(lambda: pipe(prompt, max_new_tokens=EXAMPLE_TOKENS), model.device, 1)
+
+    def answer(tokens: int) -> Any:
+        return pipe(prompt, max_new_tokens=tokens, min_new_tokens=tokens)
+
+    times = timings(lambda: answer(count), model.device)
+    short = timed.latency(lambda: answer(EXAMPLE_TOKENS), model.device)["ms"]
     found = report(model)
-    note = f"{found.kernels}; {found.loop}"
-    return {"tok/s": [count / seconds for seconds in times], "s first call": first_call, "note": note}
+    return {
+        "tok/s": [count / seconds for seconds in times],
+        f"ms for {EXAMPLE_TOKENS} tokens": short,
+        "s first call": first_call,
+        "note": f"{found.kernels}; {found.loop}",
+    }
 
 
 def measure(run: Run) -> None:
