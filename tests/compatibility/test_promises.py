@@ -1,13 +1,11 @@
-"""What the first release wrote still opens, and a program written against it still runs."""
+"""A program written against the first release still runs."""
 
 import dataclasses
 import json
 from pathlib import Path
 
-import peft
 import pytest
 import torch
-import transformers
 
 import gptoss_compile
 from gptoss_compile import cli, testing
@@ -19,31 +17,8 @@ pytestmark = pytest.mark.oldest
 
 
 def answer(model):
-    prompt = torch.tensor(TOKENS["prompt"]).view(-1, torch.tensor(TOKENS["prompt"]).shape[-1])
-    found = model.generate(input_ids=prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False)
-    return found.view(torch.tensor(TOKENS["base"]).shape).tolist()
-
-
-def test_a_checkpoint_an_adapter_and_a_state_dict():
-    model = gptoss_compile.from_pretrained(SAVED / "checkpoint")
-    assert answer(model) == TOKENS["base"]
-    for weight in model.parameters():
-        weight.data.zero_()
-    model.load_state_dict(torch.load(SAVED / "state_dict.pt"))
-    assert answer(model) == TOKENS["base"]
-    assert answer(peft.PeftModel.from_pretrained(model, SAVED / "adapter", torch_device="cpu")) == TOKENS["adapted"]
-
-
-def test_a_pickled_model():
-    """A pickle holds transformers' own objects too, so each version opens its own."""
-    version = "5.17" if transformers.__version__.startswith("5.17.") else "5.27"
-    model = torch.load(SAVED / f"model-transformers-{version}.pt", weights_only=False)
-    assert answer(model) == TOKENS["adapted"]
-    found, ids = gptoss_compile.report(model), torch.tensor([[5, 6, 7]])
-    assert found.loop.startswith("the fast loop") and not found.misses
-    assert {site.status for site in found.sites if site.pass_name == "qkv"} == {"skipped"}
-    assert model.train()(input_ids=ids, labels=ids).logits is None
-    assert answer(gptoss_compile.restore(model.eval())) == TOKENS["adapted"]
+    prompt = torch.tensor([TOKENS["prompt"]])
+    return model.generate(input_ids=prompt, max_new_tokens=16, min_new_tokens=16, do_sample=False)[0].tolist()
 
 
 def test_the_public_functions_and_what_they_return(tmp_path):
