@@ -14,9 +14,10 @@ import torch
 import torch._dynamo
 from torch.fx import GraphModule
 
-from .. import ops, options, passes
+from .. import ops, passes
 from ..diagnostics.dumps import Dump
 from ..diagnostics.log import first_line, logger
+from ..options import checked
 
 INDUCTOR_DEVICES = ("cpu", "cuda", "xpu")
 
@@ -28,8 +29,11 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
-def inductor(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def inductor(
+    module: GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
     """Inductor's cache does not see autograd's settings, such as `donated_buffer`, although they change its code."""
+    patches = torch._TorchCompileInductorWrapper(mode, options, None).config  # Raises for an unknown mode or option.
     if any(x.device.type not in INDUCTOR_DEVICES for x in inputs if isinstance(x, torch.Tensor)):
         return module.forward
     autograd: Any = torch._functorch.config
@@ -40,7 +44,7 @@ def inductor(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     try:
         backward_too = autograd.patch(force_non_lazy_backward_lowering=True)  # Later, it would lack the tag.
         with torch.compiler.config.patch(cache_key_tag=tag), backward_too:  # type: ignore[attr-defined]
-            return torch._dynamo.lookup_backend("inductor")(module, inputs)
+            return torch._dynamo.lookup_backend("inductor")(module, inputs, config_patches=patches)  # type: ignore[call-arg]
     except torch._dynamo.exc.RestartAnalysis:
         raise
     except Exception as error:
@@ -50,11 +54,13 @@ def inductor(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
 
 
 @torch._dynamo.register_backend(name="gptoss")  # type: ignore[misc, call-arg]
-def gptoss(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def gptoss(
+    module: GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
     """The caller has no report to ask, so each reason for a miss is logged."""
-    dump = Dump("graph", options.checked("dense", False, (), None, False).dump_dir)
+    dump = Dump("graph", checked("dense", False, (), None, False).dump_dir)
     outcomes = passes.rewrite(module, inputs, passes.MAIN_PASSES, observe=dump.observe)
     dump.finish(outcomes)
     for name, reason in sorted({(o.pass_name, o.reason) for o in outcomes if o.status == "declined"}):
         logger.warning(f"gptoss_compile: the {name} pass declined: {reason}")
-    return inductor(module, inputs)
+    return inductor(module, inputs, mode, options)
