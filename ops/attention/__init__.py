@@ -7,20 +7,20 @@ from torch import Tensor
 
 from .. import cpu
 from ..checks import check_float, check_shape
-from ..library import LIBRARY, refuse_second_derivative
+from ..library import NO_SECOND_DERIVATIVE, Context, Gradient, Gradients, composite_op, ops, private_op
 from ..target import has_kernels, without_autocast
+from ..vmap import Fold
 from . import portable
 from .mask import Mask
 
-LARGEST_KERNEL_HEAD = 128
+MAX_KERNEL_HEAD_SIZE = 128
+HEAD_AXES = {"q": 1, "k": 1, "v": 1, "sinks": 0}  # Under vmap, samples become heads, so that each has its own sinks.
 
-LIBRARY.define(
-    "sink_attention(Tensor q, Tensor k, Tensor v, Tensor sinks, float? scale=None, bool causal=True, int? window=None,"
-    " Tensor? key_start=None, Tensor? key_end=None, Tensor? key_mask=None, Tensor? bias=None) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
+
+@composite_op(
+    "(Tensor q, Tensor k, Tensor v, Tensor sinks, float? scale=None, bool causal=True, int? window=None,"
+    " Tensor? key_start=None, Tensor? key_end=None, Tensor? key_mask=None, Tensor? bias=None) -> Tensor"
 )
-
-
 def sink_attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float | None = None, *masking: Any, **named: Any
 ) -> Tensor:
@@ -39,9 +39,6 @@ def sink_attention(
     _check(q, k, v, sinks, mask)
     # The forward op also returns what the backward needs, which callers should not have to unpack.
     return _forward(q, k, v, sinks, q.shape[-1] ** -0.5 if scale is None else scale, *mask)[0]
-
-
-LIBRARY.impl("sink_attention", sink_attention, "CompositeImplicitAutograd")
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: Mask) -> None:
@@ -77,7 +74,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: Mask) -> None:
 
 
 def uses_kernels(q: Tensor, k: Tensor) -> bool:
-    return has_kernels(q) and q.shape[-1] <= LARGEST_KERNEL_HEAD and q.numel() > 0 and k.numel() > 0
+    return has_kernels(q) and q.shape[-1] <= MAX_KERNEL_HEAD_SIZE and q.numel() > 0 and k.numel() > 0
 
 
 def empty_result(q: Tensor) -> Tensor:
@@ -90,8 +87,22 @@ def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return empty_result(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-@torch.library.custom_op("gptoss::_sink_attention_forward", mutates_args=())
-def _forward(
+def _save(
+    ctx: Context, results: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, *rest: Any
+) -> None:
+    scale, causal, window, *masks = rest
+    ctx.save_for_backward(*results, q, k, v, sinks, *masks)
+    ctx.scalars = scale, causal, window
+    ctx.mark_non_differentiable(results[1])
+
+
+def _backward(ctx: Context, wanted: set[str], d_out: Tensor, _: Tensor) -> Gradients:
+    d_q, d_k, d_v, d_sinks = gradients(d_out, *ctx.saved_tensors, *ctx.scalars)
+    return {"q": d_q, "k": d_k, "v": d_v, "sinks": d_sinks}
+
+
+@private_op(_outputs, gradient=Gradient(_save, _backward), fold=Fold(HEAD_AXES, (1, 1), unless=("bias",)))
+def sink_attention_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -120,8 +131,23 @@ def _forward(
     return out, lse.zero_()
 
 
-@torch.library.custom_op("gptoss::_sink_attention_backward", mutates_args=())
-def gradients(
+def _by_token(out: Tensor) -> Tensor:
+    """In the layout of `empty_result`, which the kernels assume and vmap does not keep."""
+    return out if out.transpose(1, 2).is_contiguous() else empty_result(out).copy_(out)
+
+
+def _gradient_outputs(
+    d_out: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, *_: Any
+) -> tuple[Tensor, ...]:
+    return torch.empty_like(_by_token(out)), *(x.new_empty(x.shape) for x in (k, v, sinks))
+
+
+@private_op(
+    _gradient_outputs,
+    gradient=NO_SECOND_DERIVATIVE,
+    fold=Fold(HEAD_AXES | {"d_out": 1, "out": 1, "lse": 1}, (1, 1, 1, 0), unless=("bias",)),
+)
+def sink_attention_backward(
     d_out: Tensor,
     out: Tensor,
     lse: Tensor,
@@ -137,29 +163,14 @@ def gradients(
     causal: bool,
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    mask = Mask(causal, window, key_start, key_end, key_mask, bias)
+    mask, out = Mask(causal, window, key_start, key_end, key_mask, bias), _by_token(out)
     if uses_kernels(q, k):
         from . import kernels
 
-        return kernels.backward(d_out, out, lse, q, k, v, sinks, scale, mask)
+        return kernels.backward(d_out, out, lse.contiguous(), q, k, v, sinks, scale, mask)
     with without_autocast(q):
         d_q, *others = portable.backward(d_out, q, k, v, sinks, scale, mask)
     return torch.empty_like(out).copy_(d_q), *others  # type: ignore[return-value]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:4], *inputs[7:])
-    ctx.scalars = inputs[4:7]
-    ctx.mark_non_differentiable(output[1])
-
-
-def _gradients(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *gradients(d_out, *ctx.saved_tensors, *ctx.scalars), *[None] * len(Mask._fields), None
-
-
-_forward.register_fake(_outputs)
-gradients.register_fake(
-    lambda d_out, out, lse, q, *rest: (torch.empty_like(out), *(x.new_empty(x.shape) for x in rest[:3]))
-)
-_forward.register_autograd(_gradients, setup_context=_save)
-gradients.register_autograd(refuse_second_derivative)
+_forward, gradients = ops._sink_attention_forward.default, ops._sink_attention_backward.default

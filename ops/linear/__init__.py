@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import norm
-from ..library import private_op
+from ..library import ops, private_op
 from ..target import has_kernels
 from . import steps
 from .reference import Dense
@@ -61,7 +61,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 
 
 def _qkv_steps(x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    x = x if gain is None else norm.rms_norm(x, gain, eps)
+    x = x if gain is None else ops._rms_norm.default(x, gain, eps)
     q, k, v = (steps.linear(x, layer, *rest[6:]) for layer in map(Dense, *rest[:6]))
     return *steps.rope(q, k, cos, sin), v
 

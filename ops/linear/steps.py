@@ -1,12 +1,14 @@
-"""The projections and RoPE for any number of tokens, one differentiable step at a time."""
+"""The projections and RoPE for any number of tokens, one differentiable step at a time.
 
-from typing import Any
+A step that runs a kernel is an op of its own, for autograd, tracers and the FLOP counter to see. With gradients off,
+steps run only inside a fused op, and so they skip the dispatcher.
+"""
 
 import torch
 from torch import Tensor
 
 from .. import cpu
-from ..library import needs_gradient
+from ..library import Context, Gradient, Gradients, needs_gradient, ops, private_op
 from ..target import has_kernels
 from . import reference
 from .reference import Dense
@@ -14,33 +16,32 @@ from .reference import Dense
 MOST_TOKENS = 64  # For the kernels that only stream the weights.
 
 
-def _own_product(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, invariant: bool) -> Tensor:
+def _save_product(
+    ctx: Context, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, invariant: bool
+) -> None:
+    ctx.save_for_backward(x if weight.requires_grad else None, weight, scales)
+
+
+def _product_backward(ctx: Context, wanted: set[str], d_out: Tensor) -> Gradients:
+    (x, weight, scales), rows = ctx.saved_tensors, d_out.reshape(-1, d_out.shape[-1])
+    return {
+        "x": d_out @ Dense(weight, None, scales).widened(d_out.dtype) if "x" in wanted else None,
+        "weight": rows.T @ x.reshape(len(rows), -1) if "weight" in wanted else None,
+        "bias": rows.sum(0) if "bias" in wanted else None,
+    }
+
+
+@private_op(
+    lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]),
+    gradient=Gradient(_save_product, _product_backward),
+)
+def own_product(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, invariant: bool) -> Tensor:
     if not has_kernels(x):
         return cpu.linear(x, weight, bias, scales)
     from . import kernels
 
     bias, scales = (None if vector is None else vector.contiguous() for vector in (bias, scales))
     return kernels.linear(x, Dense(weight, bias, scales), invariant)
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, invariant: bool
-    ) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, scales)
-        return _own_product(x, weight, bias, scales, invariant)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, scales), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, d_out.reshape(-1, d_out.shape[-1])
-        return (
-            d_out @ Dense(weight, None, scales).widened(d_out.dtype) if wanted[0] else None,
-            rows.T @ x.reshape(len(rows), -1) if wanted[1] else None,
-            rows.sum(0) if wanted[2] else None,
-            None,
-            None,
-        )
 
 
 def _takes_own_product(x: Tensor, layer: Dense, invariant: bool) -> bool:
@@ -55,7 +56,8 @@ def product(x: Tensor, layer: Dense, invariant: bool) -> Tensor:
     layer = layer._replace(weight=layer.weight.contiguous())
     if not _takes_own_product(x, layer, invariant):
         return torch.nn.functional.linear(x, layer.widened(x.dtype), layer.bias)
-    return (_Product.apply if needs_gradient(x, *layer[:2]) else _own_product)(x, *layer[:3], invariant)
+    run = ops._own_product.default if torch.is_grad_enabled() else own_product
+    return run(x, layer.weight, layer.bias, layer.scales, invariant)
 
 
 def linear(x: Tensor, layer: Dense, dropout: float, invariant: bool) -> Tensor:
@@ -69,28 +71,26 @@ def linear(x: Tensor, layer: Dense, dropout: float, invariant: bool) -> Tensor:
     return rows.addmm(narrow.view(len(rows), -1), layer.up.to(x.dtype).T, alpha=layer.scaling).view(result.shape)
 
 
-def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _rotate_backward(ctx: Context, wanted: set[str], d_q: Tensor, d_k: Tensor) -> Gradients:
+    cos, sin = ctx.saved_tensors
+    d_q, d_k = ops._rotate.default(d_q, d_k, cos, -sin)
+    return {"q": d_q, "k": d_k}
+
+
+@private_op(
+    lambda q, k, *_: (q.new_empty(q.shape), k.new_empty(k.shape)),
+    gradient=Gradient(lambda ctx, results, q, k, cos, sin: ctx.save_for_backward(cos, sin), _rotate_backward),
+)
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     if has_kernels(q) and q.numel():
         from . import kernels
 
         return kernels.rope(q, k, cos, sin)
-    rotate = cpu.rotate if cpu.serves(q) else reference.rotate
-    return rotate(q, cos, sin), rotate(k, cos, sin)
-
-
-class _Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(cos, sin)
-        return _rotate(q, k, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        return *rope(d_q, d_k, cos, -sin), None, None
+    rotate_one = cpu.rotate if cpu.serves(q) else reference.rotate
+    return rotate_one(q, cos, sin), rotate_one(k, cos, sin)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     if needs_gradient(cos, sin):
         return reference.rotate(q, cos, sin), reference.rotate(k, cos, sin)
-    return (_Rope.apply if needs_gradient(q, k) else _rotate)(q, k, cos, sin)
+    return (ops._rotate.default if torch.is_grad_enabled() else rotate)(q, k, cos, sin)

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..library import refuse_second_derivative
+from ..library import NO_SECOND_DERIVATIVE, Context, Gradient, Gradients, ops, private_op
 from ..target import accumulator, has_kernels, without_autocast
 from . import reference
 
@@ -34,7 +35,7 @@ def _chunks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
             yield rows, torch.mm(x[rows], weight.T, out=room[: len(x) - first])
 
 
-def _steps(x: Tensor) -> Any:
+def _steps(x: Tensor) -> ModuleType:
     if has_kernels(x):
         from . import kernels
 
@@ -46,7 +47,23 @@ def _outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], dtype=accumulator(x.dtype)), x.new_empty(x.shape[0], dtype=accumulator(x.dtype))
 
 
-@torch.library.custom_op("gptoss::_linear_loss", mutates_args=())
+def _save(
+    ctx: Context, results: tuple[Tensor, Tensor], x: Tensor, weight: Tensor, targets: Tensor, ignore_index: int
+) -> None:
+    _, lse = results
+    ctx.save_for_backward(x, weight, targets, lse)
+    ctx.ignore_index = ignore_index
+    ctx.mark_non_differentiable(lse)
+
+
+def _backward(ctx: Context, wanted: set[str], d_losses: Tensor, _: Tensor) -> Gradients:
+    x, weight, targets, lse = ctx.saved_tensors
+    d_losses = d_losses.masked_fill(targets == ctx.ignore_index, 0)
+    d_x, d_weight = ops._linear_loss_backward.default(d_losses, x, weight, targets, lse, "weight" in wanted)
+    return {"x": d_x, "weight": d_weight}
+
+
+@private_op(_outputs, gradient=Gradient(_save, _backward))
 def linear_loss(x: Tensor, weight: Tensor, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
     """Each token's cross entropy and log-sum-exp [T] for the logits `x @ weight.T`, which exist a chunk at a time.
 
@@ -64,8 +81,8 @@ def _gradient_outputs(d_losses: Tensor, x: Tensor, weight: Tensor, *rest: Any) -
     return x.new_empty(x.shape), weight.new_empty(weight.shape if rest[-1] else (0,))
 
 
-@torch.library.custom_op("gptoss::_linear_loss_backward", mutates_args=())
-def _backward(
+@private_op(_gradient_outputs, gradient=NO_SECOND_DERIVATIVE)
+def linear_loss_backward(
     d_losses: Tensor, x: Tensor, weight: Tensor, targets: Tensor, lse: Tensor, weight_trains: bool
 ) -> tuple[Tensor, Tensor]:
     d_x, d_weight = x.new_empty(x.shape), lse.new_zeros(weight.shape if weight_trains else (0,))
@@ -75,22 +92,3 @@ def _backward(
         if weight_trains:
             d_weight += d_logits.T @ x[rows]
     return d_x, d_weight.to(weight.dtype)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], output[1])
-    ctx.ignore_index = inputs[3]
-    ctx.mark_non_differentiable(output[1])
-
-
-def _gradients(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, targets, lse = ctx.saved_tensors
-    d_losses = d_losses.masked_fill(targets == ctx.ignore_index, 0)
-    d_x, d_weight = _backward(d_losses, x, weight, targets, lse, ctx.needs_input_grad[1])
-    return d_x, d_weight if ctx.needs_input_grad[1] else None, None, None
-
-
-linear_loss.register_fake(_outputs)
-_backward.register_fake(_gradient_outputs)
-linear_loss.register_autograd(_gradients, setup_context=_save)
-_backward.register_autograd(refuse_second_derivative)

@@ -11,15 +11,18 @@ from torch import Tensor
 
 from .. import cpu
 from ..checks import check_float, check_shape
-from ..library import private_op, refuse_second_derivative
+from ..library import NO_SECOND_DERIVATIVE, Context, Gradient, Gradients, ops, private_op, public_op
 from ..mxfp4 import BLOCK
 from ..target import has_kernels, without_autocast
+from ..vmap import Fold
 from . import backward, on_cpu, reference
 from . import router as router  # Registers its ops.
 from .low_rank import LowRank, by_projection
 from .reference import Experts, Projection
 
+TOKEN_AXES = {"x": 0, "indices": 0, "weights": 0}
 _sum_is_read = contextvars.ContextVar("sum_is_read", default=True)
+sum_is_read = _sum_is_read.get
 
 
 @contextmanager
@@ -81,7 +84,29 @@ def _forward(
     return out if residual is None else out.add_(residual)
 
 
-@torch.library.custom_op("gptoss::mxfp4_moe", mutates_args=())
+def _output(x: Tensor, *rest: Any) -> Tensor:
+    _checked(x, *rest)
+    return x.new_empty(x.shape)
+
+
+def _save(ctx: Context, out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> None:
+    """Also for `_experts`, whose arguments go on after `limit`."""
+    packed, (ctx.alpha, ctx.limit, *added) = rest[:6], rest[6:]
+    _, factors, ctx.scalings, _ = added or (None, [], [0.0, 0.0], False)
+    ctx.save_for_backward(x, indices, weights, *packed, *factors)
+
+
+def _backward(ctx: Context, wanted: set[str], d_out: Tensor) -> Gradients:
+    x, indices, weights, *tensors = ctx.saved_tensors
+    packed, factors, biases_train = tensors[:6], tensors[6:], "gate_up_bias" in wanted or "down_bias" in wanted
+    arguments = x, indices, weights, packed, ctx.alpha, ctx.limit, biases_train, factors, ctx.scalings
+    found = iter(ops._mxfp4_moe_backward.default(d_out.flatten(0, -2), *arguments))
+    names = "x", "weights", *(("gate_up_bias", "down_bias") if biases_train else ())
+    by_name = {name: next(found) for name in names}
+    return by_name | {"factors": [None if factor is None else next(found) for factor in factors], "residual": d_out}
+
+
+@public_op(_output, gradient=Gradient(_save, _backward), fold=Fold(TOKEN_AXES, (0,)))
 def mxfp4_moe(
     x: Tensor,
     indices: Tensor,
@@ -105,14 +130,20 @@ def mxfp4_moe(
     return _forward(x, indices, weights, _checked(x, indices, weights, *packed, alpha, limit))
 
 
-@mxfp4_moe.register_fake
-def _(x: Tensor, *rest: Any) -> Tensor:
-    _checked(x, *rest)
-    return x.new_empty(x.shape)
+def _gradient_outputs(
+    d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, packed: list[Tensor], *rest: Any
+) -> list[Tensor]:
+    _, _, biases_train, factors, _ = rest
+    trained = x, weights, *(packed[2::3] if biases_train else ()), *factors
+    return [tensor.new_empty(tensor.shape) for tensor in trained if tensor is not None]
 
 
-@torch.library.custom_op("gptoss::_mxfp4_moe_backward", mutates_args=())
-def _backward(
+@private_op(
+    _gradient_outputs,
+    gradient=NO_SECOND_DERIVATIVE,
+    fold=Fold(TOKEN_AXES | {"d_out": 0}, (0, 0), unless=("biases_train", "factors")),
+)
+def mxfp4_moe_backward(
     d_out: Tensor,
     x: Tensor,
     indices: Tensor,
@@ -130,55 +161,12 @@ def _backward(
         return backward.gradients(d_out, x, indices, weights, experts, adapters, biases_train)
 
 
-@_backward.register_fake
-def _(d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, packed: list[Tensor], *rest: Any) -> list[Tensor]:
-    trained = x, weights, *(packed[2::3] if rest[2] else ()), *rest[3]
-    return [tensor.new_empty(tensor.shape) for tensor in trained if tensor is not None]
+def _sum_output(x: Tensor, *rest: Any) -> Tensor:
+    *_, residual, _, _, _ = rest
+    return x.new_empty((x if residual is None else residual).shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
-    ctx.save_for_backward(*inputs[:9], *inputs[11:])
-    ctx.scalars, ctx.scalings = inputs[9:11], (0.0, 0.0)
-
-
-def _gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    (x, indices, weights, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    factors, biases_train = tensors[6:], wanted[5] or wanted[8]
-    found = iter(_backward(d_out, x, indices, weights, tensors[:6], *ctx.scalars, biases_train, factors, ctx.scalings))
-    given = True, False, True, *[False, False, biases_train] * 2, False, False, *(f is not None for f in factors)
-    return tuple(next(found) if there else None for there in given)
-
-
-mxfp4_moe.register_autograd(_gradients, setup_context=_save)
-_backward.register_autograd(refuse_second_derivative)
-
-
-def _with_residual(x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-    *packed, residual, factors, scalings, invariant = rest
-    if residual is not None and not _sum_is_read.get():
-        return residual.new_empty(residual.shape)
-    rows = None if residual is None else residual.reshape(x.shape)
-    out = _forward(x, indices, weights, _grouped(*packed), by_projection(factors, scalings), rows, invariant)
-    return out if residual is None else out.view(residual.shape).detach()  # A caller may write to what is no view.
-
-
-class _Experts(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, residual, scalings, invariant = arguments
-        _save(ctx, tuple(inputs))
-        ctx.scalings = scalings
-        return _with_residual(*inputs[:11], residual, inputs[11:], scalings, invariant)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, d_out.flatten(0, -2)), d_out if ctx.needs_input_grad[-3] else None, None, None
-
-
-@private_op(
-    lambda x, *rest: x.new_empty((x if rest[10] is None else rest[10]).shape),
-    lambda *arguments: _Experts.apply(*arguments[:11], *arguments[12], arguments[11], *arguments[13:]),
-)
+@private_op(_sum_output, gradient=Gradient(_save, _backward))
 def experts(
     x: Tensor,
     indices: Tensor,
@@ -197,6 +185,11 @@ def experts(
     invariant: bool,
 ) -> Tensor:
     """`residual + mxfp4_moe(...)`, in the residual's shape. Each projection has two `factors`: a `LowRank`, or None."""
-    packed = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias, alpha, limit
-    _checked(x, indices, weights, *packed)
-    return _with_residual(x, indices, weights, *packed, residual, factors, scalings, invariant)
+    if residual is not None and not sum_is_read():
+        return residual.new_empty(residual.shape)
+    packed = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias
+    checked = _checked(x, indices, weights, *packed, alpha, limit)
+    rows = None if residual is None else residual.reshape(x.shape)
+    out = _forward(x, indices, weights, checked, by_projection(factors, scalings), rows, invariant)
+    # Detach, so that callers may edit the result in place.
+    return out if residual is None else out.view(residual.shape).detach()

@@ -6,14 +6,31 @@ import torch
 from torch import Tensor
 
 from .. import cpu, norm
-from ..library import needs_gradient, private_op
+from ..library import Context, Gradient, Gradients, ops, private_op
 from ..linear import takes_one_kernel
 from ..linear.reference import Dense
 from ..linear.steps import product
 from ..target import accumulator, has_kernels
 
 
-def _top_k_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+def _save(ctx: Context, results: tuple[Tensor, Tensor], logits: Tensor, top_k: int) -> None:
+    ctx.save_for_backward(*results)
+    ctx.shape = logits.shape
+
+
+def _backward(ctx: Context, wanted: set[str], d_weights: Tensor, _: Tensor) -> Gradients:
+    weights, indices = ctx.saved_tensors
+    weighted = d_weights.to(accumulator(weights.dtype)) * weights
+    d_best = weighted.addcmul(weights, weighted.sum(-1, keepdim=True), value=-1).to(weights.dtype)
+    return {"logits": weights.new_zeros(ctx.shape).scatter_(1, indices, d_best)}
+
+
+def _chosen(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(logits.shape[0], top_k), logits.new_empty(logits.shape[0], top_k, dtype=torch.int64)
+
+
+@private_op(_chosen, gradient=Gradient(_save, _backward))
+def top_k_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     if has_kernels(logits) and logits.numel():
         from . import router_kernels
 
@@ -24,31 +41,15 @@ def _top_k_softmax(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return best.softmax(-1, dtype=best.dtype), indices
 
 
-class _TopKSoftmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-        weights, indices = _top_k_softmax(logits, top_k)
-        ctx.save_for_backward(weights, indices)
-        ctx.shape = logits.shape
-        return weights, indices
-
-    @staticmethod
-    def backward(ctx: Any, d_weights: Tensor, _: Tensor) -> tuple[Tensor, None]:
-        weights, indices = ctx.saved_tensors
-        weighted = d_weights.to(accumulator(weights.dtype)) * weights
-        d_best = weighted.addcmul(weights, weighted.sum(-1, keepdim=True), value=-1).to(weights.dtype)
-        return weights.new_zeros(ctx.shape).scatter_(1, indices, d_best), None
-
-
 def _route(x: Tensor, router: Tensor, bias: Tensor, top_k: int, invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
     logits = product(x, Dense(router, bias), invariant)
-    weights, indices = (_TopKSoftmax.apply if needs_gradient(logits) else _top_k_softmax)(logits, top_k)
+    weights, indices = (ops._top_k_softmax.default if torch.is_grad_enabled() else top_k_softmax)(logits, top_k)
     return logits, weights, indices
 
 
 def _routed(x: Tensor, router: Tensor, bias: Tensor, top_k: int, invariant: bool) -> tuple[Tensor, ...]:
-    routes = x.shape[:-1].numel(), top_k
-    return x.new_empty(routes[0], router.shape[0]), x.new_empty(routes), x.new_empty(routes, dtype=torch.int64)
+    logits = x.new_empty(x.shape[:-1].numel(), router.shape[0])
+    return logits, *_chosen(logits, top_k)
 
 
 @private_op(_routed, _route)
@@ -64,7 +65,7 @@ def _norm_route(add_rms_norm: Any, x: Tensor, residual: Tensor, weight: Tensor, 
 
 @private_op(
     lambda x, *rest: (x.new_empty(x.shape), x.new_empty(x.shape), *_routed(x, *rest[3:])),
-    lambda *arguments: _norm_route(norm.add_rms_norm, *arguments),
+    lambda *arguments: _norm_route(ops.add_rms_norm.default, *arguments),
 )
 def norm_route(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, router: Tensor, bias: Tensor, top_k: int, invariant: bool

@@ -1,14 +1,12 @@
 """`gptoss::add_rms_norm`, and `_rms_norm` for a norm with no add before it: schemas, fakes, gradients and dispatch."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from .. import cpu
 from ..checks import check_float, check_shape
-from ..library import refuse_second_derivative
+from ..library import NO_SECOND_DERIVATIVE, Context, Gradient, Gradients, ops, private_op, public_op
 from ..target import has_kernels
+from ..vmap import Fold
 from . import reference
 
 
@@ -32,7 +30,29 @@ def forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> t
     return normed.contiguous(), total.contiguous()
 
 
-@torch.library.custom_op("gptoss::add_rms_norm", mutates_args=())
+def _outputs(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    _check(x, residual, weight)
+    return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
+def _save(ctx: Context, total: Tensor, weight: Tensor, eps: float) -> None:
+    ctx.save_for_backward(total, weight)
+    ctx.eps = eps
+
+
+def _backward(ctx: Context, wanted: set[str], d_normed: Tensor, d_total: Tensor | None = None) -> Gradients:
+    total, weight = ctx.saved_tensors
+    d_x, d_weight = ops._rms_norm_backward.default(d_normed, d_total, total, weight, ctx.eps), None
+    if "weight" in wanted:
+        d_weight = (d_normed * reference.unit_rows(total, ctx.eps)[0]).sum_to_size(weight.shape).to(weight.dtype)
+    return {"x": d_x, "residual": d_x, "weight": d_weight}
+
+
+@public_op(
+    _outputs,
+    gradient=Gradient(lambda ctx, results, x, residual, weight, eps: _save(ctx, results[1], weight, eps), _backward),
+    fold=Fold({"x": None, "residual": None}, (None, None)),
+)
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns `(rms_norm(x + residual) * weight, x + residual)`.
 
@@ -42,43 +62,25 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return forward(x, residual, weight, eps)
 
 
-@add_rms_norm.register_fake
-def _(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    _check(x, residual, weight)
-    return x.new_empty(x.shape), x.new_empty(x.shape)
-
-
-@torch.library.custom_op("gptoss::_rms_norm", mutates_args=())
+@private_op(
+    lambda x, *_: x.new_empty(x.shape),
+    gradient=Gradient(lambda ctx, normed, x, weight, eps: _save(ctx, x, weight, eps), _backward),
+    fold=Fold({"x": None}, (None,)),
+)
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     _check(x, x, weight)
     return forward(x, None, weight, eps)[0]
 
 
-@torch.library.custom_op("gptoss::_rms_norm_backward", mutates_args=())
-def _backward(d_normed: Tensor, d_total: Tensor | None, total: Tensor, weight: Tensor, eps: float) -> Tensor:
+@private_op(
+    lambda d_normed, d_total, total, *_: total.new_empty(total.shape),
+    gradient=NO_SECOND_DERIVATIVE,
+    fold=Fold({"d_normed": None, "d_total": None, "total": None}, (None,)),
+)
+def rms_norm_backward(d_normed: Tensor, d_total: Tensor | None, total: Tensor, weight: Tensor, eps: float) -> Tensor:
     if has_kernels(total) and total.numel():
         from . import kernels
 
         if kernels.fits_one_block(total):
             return kernels.backward(d_normed, d_total, total, weight, eps)
     return reference.backward(d_normed, d_total, total, weight, eps).contiguous()
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(output[1] if isinstance(output, tuple) else inputs[0], inputs[-2])
-    ctx.eps = inputs[-1]
-
-
-def _gradients(ctx: Any, d_normed: Tensor, d_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
-    total, weight = ctx.saved_tensors
-    d_x, d_weight = _backward(d_normed, d_total, total, weight, ctx.eps), None
-    if ctx.needs_input_grad[-2]:
-        d_weight = (d_normed * reference.unit_rows(total, ctx.eps)[0]).sum_to_size(weight.shape).to(weight.dtype)
-    return *[d_x] * (len(ctx.needs_input_grad) - 2), d_weight, None
-
-
-rms_norm.register_fake(lambda x, *_: x.new_empty(x.shape))
-_backward.register_fake(lambda d_normed, d_total, total, *_: total.new_empty(total.shape))
-add_rms_norm.register_autograd(_gradients, setup_context=_save)
-rms_norm.register_autograd(_gradients, setup_context=_save)
-_backward.register_autograd(refuse_second_derivative)

@@ -62,8 +62,31 @@ def test_gradients_under_checkpointing(model, monkeypatch):
     assert counts["_sink_attention_backward"]
 
 
+def add_and_norm(x):
+    return torch.ops.gptoss.add_rms_norm(x, x, x[0], 1e-5)[0]
+
+
+@pytest.mark.oldest
+def test_the_mode_and_options_reach_inductor():
+    torch.compiler.reset()
+    x, seen = torch.randn(3, 8), []
+    options = {"post_grad_custom_post_pass": lambda graph: seen.append(torch._inductor.config.max_autotune)}
+    assert_same(torch.compile(add_and_norm, backend="gptoss", options=options)(x), add_and_norm(x))
+    with torch._inductor.config.patch(options):
+        assert_same(torch.compile(add_and_norm, backend="gptoss", mode="max-autotune")(x), add_and_norm(x))
+    assert seen == [False, True]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("settings", [{"mode": "fastest"}, {"options": {"fastest": True}}])
+def test_an_unknown_mode_or_option_is_an_error(settings):
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"(Unrecognized mode=|Unexpected optimization option )fastest"):
+        torch.compile(add_and_norm, backend="gptoss", **settings)(torch.randn(3, 8))
+
+
 def test_a_failure_of_inductor_falls_back(model, monkeypatch):
-    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: lambda *_: 1 / 0)
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: lambda *_, **__: 1 / 0)
     with pytest.warns(UserWarning, match="Inductor failed"):
         assert_same_logits(
             torch.compile(model, backend=backend.gptoss), model, ("attention", "norm"), input_ids=tokens(2, 9)
@@ -85,6 +108,6 @@ def test_processes_that_share_a_compile_cache(tmp_path):
     for each in (first, again, kept):
         assert each["gradient"] == pytest.approx(eager["gradient"], rel=1e-3, abs=1e-4)
     source = package / "ops/attention/__init__.py"
-    source.write_text(source.read_text().replace("return *gradients(d_out,", "return *gradients(2 * d_out,"))
+    source.write_text(source.read_text().replace("= gradients(d_out,", "= gradients(2 * d_out,"))
     [edited] = process("donated")
     assert edited["gradient"] == pytest.approx([2 * value for value in first["gradient"]], rel=1e-3, abs=1e-4)
