@@ -111,7 +111,7 @@ async def ask(port: int, prompt: str, tokens: int, **fields: Any) -> Reply:
         writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         while data := await reader.read(1 << 16):
             stream += data
-            if first == math.inf and b'content":' in stream:
+            if first == math.inf and re.search(rb'"(content|reasoning)":', stream):
                 first = time.perf_counter() - started
         writer.close()
     usage = re.search(rb'"completion_tokens":(\d+).*\n\ndata: \[DONE\]', stream)

@@ -1,13 +1,12 @@
-"""One request on its way through the model's process."""
+"""One request's answer, from its tokens to the pieces that a client is sent."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncIterator
-from typing import Any
 
-import torch
-
-from .batching import Prompt
-from .harmony import END_OF_TEXT
+from . import prompt
+from .backend import Backend, GrammarError, PromptError
+from .harmony import CHANNEL, MESSAGE, START
 from .job import Job
 from .reader import Piece, Reader
 from .refusal import Refusal
@@ -42,68 +41,80 @@ class Stops:
         return passed + self.held * is_last
 
 
-def _arguments(job: Job, batches: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    if not batches:
-        ids = torch.tensor([job.prompt])
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, job.settings | {"sampling": job.sampling}
-    prompt = Prompt(job.prompt)
-    prompt.sampling = job.sampling
-    return {"input_ids": prompt}, job.settings | {"do_sample": False}
-
-
 class Answer:
-    """Every request streams its tokens from that process, whether or not its client wants a stream.
+    """Tokens are read when the client's side is ready for more, so one that lags gets fewer, longer chunks."""
 
-    They are read when the client's side is ready for more, so a server or a client that lags gets fewer, longer chunks.
-    """
-
-    def __init__(self, engine: Any, job: Job) -> None:
-        self.job, self.model = job, engine.model_id
-        self.reader, self.stops = Reader(engine.processor, job.channels), Stops(job.stops)
-        self.gives_up = engine.processor.convert_tokens_to_ids(END_OF_TEXT) if job.sampling.grammar else None
-        self.unread: list[int] = []
-        self.token_count, self.finish_reason = 0, "stop"
-        self.news = asyncio.Event()
-        self.task = asyncio.create_task(engine._send_request("generate", _arguments(job, engine.use_cb), self))
-        self.task.add_done_callback(lambda _: self.news.set())
+    def __init__(self, backend: Backend, job: Job) -> None:
+        self.backend, self.job = backend, job
+        self.reader, self.stops = Reader(backend.tokenizer, job.channels), Stops(job.stops)
+        self.tokens: list[int] = []
+        self.finish_reason = "stop"
+        self.over = self.ended = self.redirected = False  # It has `ended` if it was not cut off.
+        self.start_token, self.message_token = backend.tokenizer.convert_tokens_to_ids([START, MESSAGE])
+        self.stream = backend.submit(job.generation)
         handling = asyncio.current_task()
         assert handling
-        handling.add_done_callback(lambda _: self.task.cancel())  # The server cancels it when the client hangs up.
-
-    def put_token(self, token: int) -> None:
-        self.unread.append(token)
-        self.news.set()
+        handling.add_done_callback(lambda _: self.stream.cancel())  # The server cancels it when the client hangs up.
 
     async def begin(self) -> None:
         """Wait for the first token, since an error can have its own status only until a stream starts."""
-        await self.news.wait()
-        if self.task.done() and (error := self.task.exception()) and not self.unread:
-            if isinstance(error, ValueError):
-                raise Refusal(self.job.source if "prompt" in str(error) else "generation_config", str(error))
-            raise error
+        self.first = await self._read()
+
+    async def _read(self) -> list[Piece]:
+        try:
+            tokens, self.over = await self.stream.read()
+        except PromptError as error:
+            raise Refusal(self.job.source, str(error), "context_length_exceeded") from error
+        except GrammarError as error:
+            reason = "the schema or grammar cannot be enforced: it allows no way to go on, or is too complex"
+            raise Refusal(self.job.grammar_source, reason) from error
+        pieces: list[Piece] = []
+        while self.job.bans_calls and self.message_token in tokens:
+            header = tokens[: tokens.index(self.message_token) + 1]
+            self.tokens, tokens = self.tokens + header, tokens[len(header) :]
+            pieces += self.reader.feed(header)
+            if self.reader.make_final():
+                self._redirect()
+                return pieces
+        self.tokens += tokens
+        if tokens and tokens[-1] in self.job.generation.end_tokens:
+            self.ended, tokens = True, tokens[:-1]
+        pieces += self.reader.feed(tokens) + (self.reader.finish(cut_off=not self.ended) if self.over else [])
+        if self.job.bans_calls:  # One whose header never closed shows itself only at the end.
+            return [Piece("answer", p.text, p.number) if p.kind == "call" else p for p in pieces]
+        return pieces
+
+    def _redirect(self) -> None:
+        """The model has begun a call that it may not make. Go on with the final channel's header in its place.
+
+        A grammar would do the same, but would slow every token of every request that has no tools.
+        """
+        self.stream.cancel()
+        if self.redirected:  # It has had its say.
+            self.over = self.ended = True
+            return
+        start = max((place for place, token in enumerate(self.tokens) if token == self.start_token), default=0)
+        header = f"{START}assistant" * bool(start) + f"{CHANNEL}final{MESSAGE}"
+        tokens, asked = self.tokens[:start] + prompt.tokenize(self.backend.tokenizer, header), self.job.generation
+        self.redirected, self.over = True, len(tokens) >= asked.max_tokens
+        if not self.over:
+            self.tokens, left = tokens, asked.max_tokens - len(tokens)
+            self.stream = self.backend.submit(dataclasses.replace(asked, prompt=asked.prompt + tokens, max_tokens=left))
 
     async def __aiter__(self) -> AsyncIterator[list[Piece]]:
-        over = ended = called = False
-        while not over:
-            await self.news.wait()
-            self.news.clear()
-            tokens, self.unread, over = self.unread, [], self.task.done()
-            self.token_count += len(tokens)
-            if over:
-                self.task.result()
-            if tokens and tokens[-1] in self.job.settings["eos_token_id"]:
-                ended = True
-                if tokens.pop() == self.gives_up:
-                    raise RuntimeError("the schema is too complex to be enforced on this answer")
-            pieces = self.reader.feed(tokens) + (self.reader.finish(cut_off=not ended) if over else [])
+        pieces, called = self.first, False
+        while True:
             if self.job.stops:
-                pieces = self.stops.cut(pieces, over)
+                pieces = self.stops.cut(pieces, self.over)
             calls = [number for number, piece in enumerate(pieces) if piece.kind == "call"]
             called |= bool(calls)
-            if self.stops.found or (calls and self.job.one_call and (calls[0] + 1 < len(pieces) or not over)):
+            if self.stops.found or (calls and self.job.one_call and (calls[0] + 1 < len(pieces) or not self.over)):
                 pieces = pieces[: calls[0] + 1] if calls and self.job.one_call else pieces
-                over = ended = True
-                self.task.cancel()
+                self.over = self.ended = True
+                self.stream.cancel()
             if pieces:
                 yield pieces
-        self.finish_reason = "length" if not ended else "tool_calls" if called else "stop"
+            if self.over:
+                break
+            pieces = await self._read()
+        self.finish_reason = "length" if not self.ended else "tool_calls" if called else "stop"

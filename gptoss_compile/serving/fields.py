@@ -1,25 +1,65 @@
 """The fields of a request. One that is not declared here, or whose value is not, is refused."""
 
 import json
+import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import from_json
 
-from .grammar import ANY_OBJECT
 from .harmony import Message
 from .refusal import Refusal
 
+MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 100  # Of objects and arrays in a body. llguidance reads 128.
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 # These say how a request is billed, logged or cached, and not what its answer is.
 IGNORED = {
-    "metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier",
-    "service_tier", "store", "user",
+    "client_metadata", "metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+    "safety_identifier", "service_tier", "user",
 }  # fmt: skip
+Schema = dict[str, Any]
+NO_ARGUMENTS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 Effort = Literal["low", "medium", "high"]
 Count = Annotated[int, Field(ge=1)]
 Temperature = Annotated[float, Field(ge=0, le=1000)]
 TopP = Annotated[float, Field(ge=0, le=1)]
 TopK = Annotated[int, Field(ge=-1)]  # Clients write 0 or -1 for all.
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+def _parse(data: bytes | str) -> dict[str, Any]:
+    """What passes can be walked by recursion, and written out again as JSON in UTF-8."""
+    too_deep = Refusal("body", f"its objects and arrays are nested past the limit of {MAX_DEPTH} levels")
+    try:
+        given = from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise too_deep if "recursion" in str(error) else Refusal("body", f"it is not valid JSON: {error}") from error
+    if not isinstance(given, dict):
+        raise Refusal("body", "it should be a JSON object")
+    level: list[Any] = [given]
+    for _ in range(MAX_DEPTH):
+        values = [value for nest in level for value in (nest.values() if isinstance(nest, dict) else nest)]
+        if math.inf in values or -math.inf in values:
+            raise Refusal("body", "it holds a number that is too large for a double")
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return given
+    raise too_deep
+
+
+def _full_name(namespace: str, name: str) -> str:
+    """The model was trained with all of a developer's tools in one namespace, `functions`."""
+    return name if namespace in ("", "functions") else f"{namespace}__{name}"
 
 
 def _listed(value: Any) -> Any:
@@ -71,23 +111,78 @@ class Typed(Part):
 
 
 class Named(Typed):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
+    namespace: str = ""
 
 
-class Tool(Named):
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$")]
+class InputFormat(Typed):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+class Tool(Typed):
+    """A function takes JSON that follows `parameters`. A custom tool takes text in its `format`."""
+
+    type: Literal["function", "custom"]
+    name: Name
     description: str = ""
-    parameters: dict[str, Any] = Field(default={"type": "object", "properties": {}, "additionalProperties": False})
+    parameters: Schema | None = None
     strict: bool = False
+    format: InputFormat = InputFormat()
+    defer_loading: bool = False  # Every tool is shown from the start.
+    output_schema: Schema | None = None  # Harmony has every tool return `any`.
+    namespace: Literal[""] | Name = ""  # These two are copied from its `Namespace`.
+    namespace_description: str = ""
+
+    @property
+    def full_name(self) -> str:
+        return _full_name(self.namespace, self.name)
+
+    def members(self) -> list["Tool"]:
+        return [self]
+
+
+class Namespace(Part):
+    type: Literal["namespace"]
+    name: Name
+    description: str = ""
+    tools: list[Tool]
+
+    def members(self) -> list[Tool]:
+        own = {"namespace": self.name, "namespace_description": self.description}
+        return [tool.model_copy(update=own) for tool in self.tools]
+
+
+class OfflineSearch(Echo):
+    """Codex offers this by default: a search of only the pages that the server has cached. This server has none."""
+
+    type: Literal["web_search"]
+
+    def members(self) -> list[Tool]:
+        return []
+
+
+def _any_tool(given: Any) -> Part:
+    kind = given.get("type") if isinstance(given, dict) else None
+    if kind == "web_search" and given.get("external_web_access") is False:
+        return OfflineSearch.model_validate(given)
+    return (Namespace if kind == "namespace" else Tool).model_validate(given)
 
 
 class Format(Typed):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "response"
     description: str = ""
-    definition: dict[str, Any] = Field(default=ANY_OBJECT, alias="schema")
+    definition: Schema = Field(default={"type": "object"}, alias="schema")
     strict: bool = True  # It is enforced either way.
+
+    def section(self) -> str:
+        """Of the developer message."""
+        comment = "".join(f"// {line}\n" for line in self.description.splitlines())
+        schema = json.dumps(self.definition, ensure_ascii=False, separators=(",", ":"))
+        return f"# Response Formats\n\n## {self.name}\n\n{comment}{schema}"
 
 
 class StreamOptions(Echo):
@@ -102,20 +197,20 @@ class GenerationConfig(Part):
     temperature: Temperature | None = None
     top_k: TopK | None = None
     top_p: TopP | None = None
-    eos_token_id: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], BeforeValidator(_listed)] = []
+    eos_token_id: Annotated[list[int], BeforeValidator(_listed)] = []
 
-    min_new_tokens: int | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
-    no_repeat_ngram_size: int | None = None
+    min_new_tokens: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
+    min_p: TopP | None = None
+    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    no_repeat_ngram_size: Annotated[int, Field(ge=0, le=1000)] | None = None
 
     @classmethod
     def flatten(cls, given: dict[str, Any]) -> dict[str, Any]:
         inert = ("transformers_version", "_from_model_config", "bos_token_id", "pad_token_id", "use_cache")
         return {name: value for name, value in given.items() if name not in inert}
 
-    def for_generate(self) -> dict[str, Any]:
+    def extras(self) -> dict[str, float]:
         shared = {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "eos_token_id"}
         return self.model_dump(exclude=shared, exclude_none=True)
 
@@ -129,13 +224,18 @@ class Body(Part):
     top_p: TopP | None = None
     top_k: TopK | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = []
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+        Field(max_length=MAX_STOPS),
+        BeforeValidator(_listed),
+    ] = []
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     n: Literal[1] = 1
+    store: bool = True  # Only /v1/responses stores anything.
     generation_config: Annotated[
-        GenerationConfig, BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+        GenerationConfig, BeforeValidator(lambda value: _parse(value) if isinstance(value, str) else value)
     ] = GenerationConfig()
 
     @classmethod
@@ -143,14 +243,22 @@ class Body(Part):
         return {name: value for name, value in given.items() if name not in IGNORED}
 
     @classmethod
-    def read(cls, given: dict[str, Any]) -> Self:
+    def read(cls, data: bytes) -> Self:
+        given = _parse(data)
         try:
             return cls.model_validate(given)
         except ValidationError as errors:
             error = errors.errors()[0]
             unknown = error["type"] in ("extra_forbidden", "none_required")
             reason = "this is not supported" if unknown else error["msg"].removeprefix("Value error, ")
-            raise Refusal(".".join(map(str, error["loc"])), reason) from errors
+            code = (
+                "unsupported_parameter"
+                if unknown
+                else "missing_required_parameter"
+                if error["type"] == "missing"
+                else "invalid_value"
+            )
+            raise Refusal(".".join(map(str, error["loc"])), reason, code) from errors
 
     def limit(self) -> int | None:
         return self.max_tokens
@@ -164,33 +272,46 @@ class CompletionBody(Body):
 
 
 class ConversationBody(Body):
-    tools: list[Tool] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     top_logprobs: Literal[0] = 0
     chat_template_kwargs: dict[str, Any] = {}
 
+    def all_tools(self) -> list[Tool]:
+        raise NotImplementedError
+
     def choice(self) -> tuple[list[Tool], bool]:
         """The tools that may be called, and whether one has to be."""
+        tools, seen = self.all_tools(), dict[str, Tool]()
+        for tool in tools:
+            if (first := seen.setdefault(tool.full_name, tool)).name != tool.name or first.type != tool.type:
+                raise Refusal("tools", f"the model would know two of them as {tool.full_name}")
         if self.tool_choice in ("auto", "none"):
-            return self.tools if self.tool_choice == "auto" else [], False
-        try:
-            name = None if self.tool_choice == "required" else Named.model_validate(self.tool_choice).name
-        except ValidationError as error:
-            raise Refusal("tool_choice", "it should be 'auto', 'none', 'required' or one function") from error
-        if not (tools := [tool for tool in self.tools if name in (None, tool.name)]):
+            return tools if self.tool_choice == "auto" else [], False
+        if self.tool_choice != "required":
+            try:
+                named = Named.model_validate(self.tool_choice)
+            except ValidationError as error:
+                raise Refusal("tool_choice", "it should be 'auto', 'none', 'required' or one tool") from error
+            tools = [tool for tool in tools if tool.name == named.name and named.namespace in ("", tool.namespace)]
+        if not tools:
             raise Refusal("tool_choice", "it asks for a tool that is not among the tools")
         return tools, True
 
 
-class Call(Echo):
-    name: str
-    arguments: Annotated[str, BeforeValidator(lambda value: json.dumps(value) if isinstance(value, dict) else value)]
-
-
-class ChatCall(Echo):
+class ChatCall(Typed, Echo):
+    type: Literal["function", "custom"]
     id: str = ""
-    function: Call
+    name: str
+    text: Annotated[
+        str,
+        BeforeValidator(lambda value: json.dumps(value) if isinstance(value, dict) else value),
+        Field(validation_alias=AliasChoices("arguments", "input")),
+    ]
+
+    @classmethod
+    def flatten(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return super().flatten(given | {"type": given.get("type") or "function"})
 
 
 class ChatMessage(Echo):
@@ -210,13 +331,14 @@ class ChatMessage(Echo):
             return [Message("result", self.content, call_id=self.tool_call_id)]
         if self.role != "assistant":
             return [Message("user" if self.role == "user" else "developer", self.content, self.name)]
-        reasoning = Message("reasoning", self.reasoning_content or self.reasoning or self.thinking)
-        calls = [Message("call", call.function.arguments, call.function.name, call.id) for call in self.tool_calls]
+        reasoning = Message("reasoning", self.reasoning or self.reasoning_content or self.thinking)
+        calls = [Message("call", call.text, call.name, call.id, call.type == "function") for call in self.tool_calls]
         return [message for message in (reasoning, Message("answer", self.content, self.name)) if message.text] + calls
 
 
 class ChatBody(ConversationBody):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    tools: list[Tool] = []
     max_completion_tokens: Count | None = None
     reasoning_effort: Effort | None = None
     response_format: Format = Format()
@@ -228,26 +350,49 @@ class ChatBody(ConversationBody):
     def limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    def all_tools(self) -> list[Tool]:
+        return self.tools
+
 
 class Item(Echo):
-    type: Literal["message", "input_text", "reasoning", "function_call", "function_call_output"] = "message"
+    type: Literal[
+        "message", "input_text", "reasoning", "item_reference",
+        "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output",
+    ]  # fmt: skip
+    id: str = ""
     role: Literal["system", "developer", "user", "assistant"] = "user"
+    phase: Literal["commentary", "final_answer"] = "final_answer"
     content: Text = ""
     text: str = ""
     summary: Text = ""
     name: str = ""
+    namespace: str = ""
     call_id: str = ""
     arguments: str = ""
+    input: str = ""
     output: Text = ""
 
+    @classmethod
+    def flatten(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Only a message and a reference may leave their type out."""
+        if "content" in given or "role" in given:
+            return {"type": "message"} | given
+        return {"type": "item_reference"} | given if "id" in given else given
+
     def message(self) -> Message:
-        kinds: dict[str, Any] = {"system": "developer", "assistant": "answer"}
+        kinds: dict[str, Any] = {
+            "system": "developer",
+            "assistant": "preamble" if self.phase == "commentary" else "answer",
+        }
+        tool, result = _full_name(self.namespace, self.name), Message("result", self.output, call_id=self.call_id)
         return {
             "message": Message(kinds.get(self.role, self.role), self.content),
             "input_text": Message("user", self.text),
             "reasoning": Message("reasoning", self.content or self.summary),
-            "function_call": Message("call", self.arguments, self.name, self.call_id),
-            "function_call_output": Message("result", self.output, call_id=self.call_id),
+            "function_call": Message("call", self.arguments, tool, self.call_id),
+            "custom_tool_call": Message("call", self.input, tool, self.call_id, is_json=False),
+            "function_call_output": result,
+            "custom_tool_call_output": result,
         }[self.type]
 
 
@@ -265,15 +410,20 @@ class TextSettings(Part):
 
 class ResponsesBody(ConversationBody):
     input: Annotated[
-        list[Item], BeforeValidator(lambda v: [{"content": v}] if isinstance(v, str) else v), Field(min_length=1)
-    ]
+        list[Item], Field(fail_fast=True), BeforeValidator(lambda v: [{"content": v}] if isinstance(v, str) else v)
+    ] = []
+    previous_response_id: str | None = None
+    tools: list[Annotated[Tool | Namespace | OfflineSearch, PlainValidator(_any_tool)]] = []
     instructions: str = ""
     max_output_tokens: Count | None = None
     reasoning: Reasoning = Reasoning()
     text: TextSettings = TextSettings()
     background: Literal[False] = False
     include: list[Literal["reasoning.encrypted_content"]] = []  # The reasoning comes back in the clear.
-    truncation: Literal["auto", "disabled"] = "disabled"  # A prompt that would need it is refused.
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     def limit(self) -> int | None:
         return self.max_output_tokens or self.max_tokens
+
+    def all_tools(self) -> list[Tool]:
+        return [member for tool in self.tools for member in tool.members()]

@@ -10,10 +10,11 @@ ESCAPE = "\ufdd0"  # Unicode keeps this code point for a program's own use.
 
 
 class Message(NamedTuple):
-    kind: Literal["developer", "user", "reasoning", "answer", "call", "result"]
+    kind: Literal["developer", "user", "reasoning", "preamble", "answer", "call", "result"]
     text: str
     name: str = ""  # The speaker's, or for a call the tool's.
     call_id: str = ""
+    is_json: bool = True  # Of a call. A custom tool takes plain text.
 
 
 def has_channels(tokenizer: Any) -> bool:

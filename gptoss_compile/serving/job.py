@@ -1,71 +1,53 @@
-"""From the fields of a request to what the model's process is asked to do."""
+"""From the fields of a request to what the model is asked to do, and how its answer is to be read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from . import grammar, harmony, prompt
-from .fields import Body, ChatBody, CompletionBody, ResponsesBody
-from .harmony import END_OF_TEXT, Message
+from . import grammar, harmony, prompt, typescript
+from .backend import Backend, Generation, Sampling
+from .fields import MAX_BODY_BYTES, Body, ChatBody, CompletionBody, ResponsesBody, Tool
+from .harmony import Message
 from .refusal import Refusal
-from .sampling import Sampling
+from .store import Store
 
 PLAIN_TOKENS = 1024  # Stock's limit. A model that reasons may fill its context instead.
 GREEDY_BELOW = 1e-5  # Dividing the scores by less could overflow.
+ANSWER_SHARE = 4  # Truncation leaves a quarter of the context to the answer, unless its limit is lower.
 
 
 @dataclass
 class Job:
-    prompt: list[int]
-    sampling: Sampling
-    settings: dict[str, Any]  # For `generate`.
-    channels: bool  # Whether the answer is read as harmony.
+    generation: Generation
     source: str  # The field that the prompt came from.
     stops: list[str]
-    one_call: bool
+    channels: bool = False  # Whether the answer is read as harmony.
+    grammar_source: str = ""  # The fields that the grammar came from.
+    tools: dict[str, Tool] = field(default_factory=dict)  # By the names that the model knows.
+    one_call: bool = False
+    bans_calls: bool = False
+    history: list[Message] = field(default_factory=list)  # What a response that follows this one starts from.
 
 
 def _first(*values: Any) -> Any:
     return next(value for value in values if value is not None)
 
 
-def _conversation(body: ChatBody | ResponsesBody, tokenizer: Any, defaults: dict[str, Any]) -> tuple[Any, str | None]:
-    """And the grammar of its answer."""
-    if isinstance(body, ChatBody):
-        source, effort_field, format_field = "messages", "reasoning_effort", "response_format"
-        messages = [message for given in body.messages for message in given.messages()]
-        effort, wanted = body.reasoning_effort, body.response_format
-    else:
-        source, effort_field, format_field = "input", "reasoning.effort", "text.format"
-        messages = [Message("developer", body.instructions), *(item.message() for item in body.input)]
-        messages = [message for message in messages if message.text or message.kind in ("user", "call", "result")]
-        effort, wanted = body.reasoning.effort, body.text.format
-    tools, must_call = body.choice()
-    if (tools or effort) and not harmony.has_channels(tokenizer):
-        raise Refusal("tools" if tools else effort_field, "this model has no channels to reason or call tools in")
-    conversation = prompt.Conversation(
-        messages,
-        [tool.model_dump(include={"name", "description", "parameters"}) for tool in body.tools if tools],
-        wanted.model_dump(by_alias=True) if wanted.type != "text" else None,
-        defaults | body.chat_template_kwargs | ({"reasoning_effort": effort} if effort else {}),
-        source,
-    )
-    answer = grammar.json_rule(wanted.definition, format_field) if wanted.type != "text" else ""
-    bans_calls = body.tools and not tools and harmony.has_channels(tokenizer)
-    if not (answer or must_call or bans_calls or any(tool.strict for tool in tools)):
-        return conversation, None
-    calls = {t.name: grammar.json_rule(t.parameters if t.strict else grammar.ANY_OBJECT, "tools") for t in tools}
-    return conversation, grammar.build(tokenizer, None if must_call else answer, calls)
-
-
-def _sampling(body: Body, engine: Any, rules: str | None) -> Sampling:
-    asked, own = body.generation_config, engine.generation_config
-    if not all(0 <= token < engine.model_config.vocab_size for token in body.logit_bias):
-        raise Refusal("logit_bias", f"token ids must be from 0 to {engine.model_config.vocab_size - 1}")
+def _generation(
+    body: Body, backend: Backend, text: str, source: str, rules: str | None, usual_limit: int
+) -> Generation:
+    asked, own = body.generation_config, backend.generation_config
+    for name, ids in (("logit_bias", body.logit_bias), ("generation_config.eos_token_id", asked.eos_token_id)):
+        if not all(0 <= token < backend.vocab_size for token in ids):
+            raise Refusal(name, f"token ids must be from 0 to {backend.vocab_size - 1}")
+    if rules and (clashes := [*asked.extras(), *["eos_token_id"] * bool(asked.eos_token_id)]):
+        raise Refusal(
+            f"generation_config.{clashes[0]}", "this is not supported together with a schema or a tool_choice"
+        )
     samples = _first(asked.do_sample, asked.temperature, own.do_sample, False)
     temperature = _first(body.temperature, _first(asked.temperature, own.temperature, 1.0) if samples else 0.0)
-    return Sampling(
+    sampling = Sampling(
         temperature if temperature >= GREEDY_BELOW else 0.0,
-        max(_first(body.top_k, asked.top_k, own.top_k, 0), 0),
+        min(max(_first(body.top_k, asked.top_k, own.top_k, 0), 0), backend.vocab_size),
         _first(body.top_p, asked.top_p, own.top_p, 1.0),
         body.seed,
         rules,
@@ -73,28 +55,85 @@ def _sampling(body: Body, engine: Any, rules: str | None) -> Sampling:
         body.frequency_penalty,
         body.presence_penalty,
     )
-
-
-def prepare(body: Body, engine: Any, template_defaults: dict[str, Any]) -> Job:
-    tokenizer, context = engine.processor, engine.generation_state.context_length(engine.model_config)
-    if isinstance(body, ChatBody | ResponsesBody):
-        conversation, rules = _conversation(body, tokenizer, template_defaults)
-        text, source = prompt.write(tokenizer, conversation), conversation.source
-        channels, one_call = harmony.has_channels(tokenizer), not body.parallel_tool_calls
-    else:
-        assert isinstance(body, CompletionBody)
-        text, source, rules, channels, one_call = harmony.verbatim(body.prompt), "prompt", None, False, False
-    tokens = prompt.encode(tokenizer, text, context, source)
-    asked, own = body.generation_config, engine.generation_config
-    settings = asked.for_generate()
-    if settings and (engine.use_cb or rules):
-        reason = "under continuous batching" if engine.use_cb else "together with a schema or a tool_choice"
-        raise Refusal(f"generation_config.{next(iter(settings))}", f"this is not supported {reason}")
-    if asked.eos_token_id and rules:
-        raise Refusal("generation_config.eos_token_id", "this is not supported together with a schema or a tool_choice")
-    ends = asked.eos_token_id or harmony.end_tokens(tokenizer, own)
+    tokens = prompt.encode(backend.tokenizer, text, backend.context, source)
+    limit = min(
+        _first(body.limit(), asked.max_new_tokens, own.max_new_tokens, usual_limit), backend.context - len(tokens)
+    )
+    ends = asked.eos_token_id or harmony.end_tokens(backend.tokenizer, own)
     if rules:
-        ends = [*ends, *tokenizer.convert_tokens_to_ids([harmony.RETURN, END_OF_TEXT])]
-    limit = _first(body.limit(), asked.max_new_tokens, own.max_new_tokens, context if channels else PLAIN_TOKENS)
-    settings |= {"max_new_tokens": min(limit, context - len(tokens)), "eos_token_id": list(dict.fromkeys(ends))}
-    return Job(tokens, _sampling(body, engine, rules), settings, channels, source, body.stop, one_call)
+        ends = [*ends, backend.tokenizer.convert_tokens_to_ids(harmony.RETURN)]
+    return Generation(tokens, sampling, limit, ends, asked.extras())
+
+
+def _recall(store: Store | None, key: str, field: str, code: str | None = None) -> list[Message]:
+    if store is None:
+        raise Refusal(field, "nothing is stored when --api-server-count is over 1", code)
+    if (messages := store.get(key)) is None:
+        raise Refusal(field, f"{key!r} is not stored: it never was, or it made room for newer ones", code)
+    return messages
+
+
+def _history(body: ResponsesBody, store: Store | None) -> list[Message]:
+    messages: list[Message] = []
+    if body.previous_response_id is not None:
+        messages += _recall(store, body.previous_response_id, "previous_response_id", "previous_response_not_found")
+    for number, item in enumerate(body.input):
+        messages += (
+            _recall(store, item.id, f"input.{number}.id")[-1:] if item.type == "item_reference" else [item.message()]
+        )
+    if not messages:
+        raise Refusal("input", "it is missing or empty", "missing_required_parameter")
+    if sum(len(message.text) for message in messages) > MAX_BODY_BYTES:
+        raise Refusal("input", f"with what it refers to, it is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+    return [message for message in messages if message.text or message.kind in ("user", "call", "result")]
+
+
+def prepare(body: Body, backend: Backend, template_defaults: dict[str, Any], store: Store | None) -> Job:
+    if isinstance(body, CompletionBody):  # Its prompt is taken as it is, special tokens and all.
+        return Job(
+            _generation(body, backend, harmony.verbatim(body.prompt), "prompt", None, PLAIN_TOKENS), "prompt", body.stop
+        )
+    if isinstance(body, ChatBody):
+        source, effort_field, format_field = "messages", "reasoning_effort", "response_format"
+        instructions, messages = [], [message for given in body.messages for message in given.messages()]
+        effort, wanted = body.reasoning_effort, body.response_format
+    else:
+        assert isinstance(body, ResponsesBody)
+        source, effort_field, format_field = "input", "reasoning.effort", "text.format"
+        instructions, messages = (
+            [Message("developer", body.instructions)] * bool(body.instructions),
+            _history(body, store),
+        )
+        effort, wanted = body.reasoning.effort, body.text.format
+    tokenizer, (allowed, must_call) = backend.tokenizer, body.choice()
+    channels, shown = harmony.has_channels(tokenizer), body.all_tools() if allowed else []
+    if (allowed or effort) and not channels:
+        raise Refusal("tools" if allowed else effort_field, "this model has no channels to reason or call tools in")
+
+    answer = grammar.json_rule(wanted.definition, format_field) if wanted.type != "text" else ""
+    binds_calls = must_call or any(tool.strict or tool.type == "custom" for tool in allowed)
+    rules = grammar.build(tokenizer, None if must_call else answer, allowed) if answer or binds_calls else None
+
+    conversation = prompt.Conversation(
+        instructions + messages,
+        {tool.full_name for tool in shown},
+        ([typescript.describe(shown)] if shown else []) + ([wanted.section()] if answer else []),
+        template_defaults | body.chat_template_kwargs | ({"reasoning_effort": effort} if effort else {}),
+        source,
+    )
+    if isinstance(body, ResponsesBody) and body.truncation == "auto":
+        reserved = min(body.limit() or backend.context, backend.context // ANSWER_SHARE)
+        conversation = prompt.truncate(tokenizer, conversation, backend.context - reserved)
+    text, usual_limit = prompt.write(tokenizer, conversation), backend.context if channels else PLAIN_TOKENS
+    has_built_ins = conversation.settings.get("builtin_tools") and body.tool_choice != "none"
+    return Job(
+        _generation(body, backend, text, source, rules, usual_limit),
+        source,
+        body.stop,
+        channels,
+        grammar_source=" or ".join([format_field] * bool(answer) + ["tools"] * binds_calls),
+        tools={tool.full_name: tool for tool in shown},
+        one_call=not body.parallel_tool_calls,
+        bans_calls=channels and not (allowed or has_built_ins or rules),
+        history=conversation.messages[len(instructions) :],
+    )

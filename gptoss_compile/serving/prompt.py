@@ -1,19 +1,18 @@
 """From a conversation to the tokens of its prompt.
 
-The model's chat template writes the system message, the instructions and the tools. The turns are written here, as
-OpenAI's harmony guide has them, because the published template quotes a tool's result a second time, turns a preamble
-into reasoning, and drops a second call or a later developer message.
+The model's chat template writes the system message and the instructions. The rest is written here, as OpenAI's harmony
+guide has it, because the published template loses a tool's nested fields, quotes its result a second time, turns a
+preamble into reasoning, and drops a second call or a later developer message.
 """
 
+import bisect
+import dataclasses
 import inspect
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-
-from jinja2 import TemplateError
 
 from . import harmony
 from .harmony import CALL, CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START, Message, escape, unescape
@@ -21,44 +20,40 @@ from .refusal import Refusal
 
 CHARACTERS_PER_TOKEN = 5  # A little more than in most text.
 CUT_TOKENS = 64  # More than cutting a text short can add to its tokens.
+TOOLS_NOTE = "\nCalls to these tools must go to the commentary channel: 'functions'."
 
 
 @dataclass
 class Conversation:
     messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)  # Each has a name, a description and parameters.
-    answer_format: dict[str, Any] | None = None  # It has a name, a description and a schema.
+    tools: set[str] = field(default_factory=set)  # Their names.
+    sections: list[str] = field(default_factory=list)  # Of the developer message: the tools, and the answer's format.
     settings: dict[str, Any] = field(default_factory=dict)  # The template's, such as `reasoning_effort`.
     source: str = "messages"  # The field to blame.
 
 
-def _template(tokenizer: Any, chat: list[dict[str, str]], conversation: Conversation, **arguments: Any) -> str:
+def _template(tokenizer: Any, chat: list[dict[str, str]], conversation: Conversation, **arguments: bool) -> str:
     if not tokenizer.chat_template:
         raise Refusal(conversation.source, "this model has no chat template")
     settings = escape(conversation.settings)
     if taken := settings.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
         raise Refusal("chat_template_kwargs", f"{min(taken)} is not a variable of the chat template")
     try:
-        return tokenizer.apply_chat_template(escape(chat), tokenize=False, **escape(arguments), **settings)
-    except (TemplateError, TypeError) as error:
-        suspects = ["tools"] * bool(conversation.tools) + ["chat_template_kwargs"] * bool(settings)
-        raise Refusal(" or ".join(suspects) or conversation.source, f"the chat template failed: {error}") from error
+        return tokenizer.apply_chat_template(escape(chat), tokenize=False, **arguments, **settings)
+    except Exception as error:  # A template is a program, and the request gives it values of any type.
+        field = "chat_template_kwargs" if settings else conversation.source
+        raise Refusal(field, f"the chat template failed: {error}") from error
 
 
 def _head(tokenizer: Any, instructions: str, conversation: Conversation) -> str:
-    tools = [  # The template makes a comment of only the first line of a description.
-        {"type": "function", "function": tool | {"description": "\n// ".join(tool["description"].splitlines())}}
-        for tool in conversation.tools
-    ]
-    head = _template(tokenizer, [{"role": "developer", "content": instructions}], conversation, tools=tools or None)
-    if not (wanted := conversation.answer_format):
+    head = _template(tokenizer, [{"role": "developer", "content": instructions}], conversation)
+    if conversation.tools:
+        head = head.replace(END, TOOLS_NOTE + END, 1)
+    if not (sections := escape("\n\n".join(conversation.sections))):
         return head
-    comment = "".join(f"// {line}\n" for line in wanted["description"].splitlines())
-    schema = json.dumps(wanted["schema"], ensure_ascii=False, separators=(",", ":"))
-    section = escape(f"# Response Formats\n\n## {wanted['name']}\n\n{comment}{schema}")
-    if instructions or tools:
-        return f"{head.rpartition(END)[0].rstrip()}\n\n{section}{END}"
-    return f"{head}{START}developer{MESSAGE}{section}{END}"
+    if f"{START}developer" in head:
+        return "\n\n".join([head.rpartition(END)[0].removesuffix("\n\n"), sections]) + END
+    return f"{head}{START}developer{MESSAGE}{sections}{END}"
 
 
 def _paired(messages: list[Message], source: str) -> list[Message]:
@@ -79,22 +74,24 @@ def _paired(messages: list[Message], source: str) -> list[Message]:
 def _turns(messages: list[Message], declared: set[str]) -> Iterator[str]:
     """Last first, since what follows decides the form. Reasoning is kept only until an answer has come of it."""
     answered = before_call = False
-    for kind, text, name, _ in reversed(messages):
+    for kind, text, name, _, is_json in reversed(messages):
         built_in = harmony.is_built_in(name) and name not in declared
         tool, channel = (escape(name), "analysis") if built_in else (FUNCTIONS + escape(name), "commentary")
         speaker = escape(f":{name}") if name else ""
+        content_type = f" {CONSTRAIN}json" if is_json and not built_in else ""
         header = {
             "developer": f"developer{MESSAGE}# Instructions\n\n",
             "user": f"user{speaker}{MESSAGE}",
             "reasoning": f"assistant{CHANNEL}analysis{MESSAGE}",
+            "preamble": f"assistant{speaker}{CHANNEL}commentary{MESSAGE}",
             "answer": f"assistant{speaker}{CHANNEL}{'commentary' if before_call else 'final'}{MESSAGE}",
-            "call": f"assistant{CHANNEL}{channel} to={tool}{'' if built_in else f' {CONSTRAIN}json'}{MESSAGE}",
+            "call": f"assistant{CHANNEL}{channel} to={tool}{content_type}{MESSAGE}",
             "result": f"{tool} to=assistant{CHANNEL}{channel}{MESSAGE}",
         }[kind]
         if kind != "reasoning" or not answered:
             yield f"{START}{header}{escape(text)}{CALL if kind == 'call' else END}"
         answered |= kind == "answer" and not before_call
-        before_call = kind == "call" or (before_call and kind in ("reasoning", "answer"))
+        before_call = kind == "call" or (before_call and kind in ("reasoning", "preamble", "answer"))
 
 
 def write(tokenizer: Any, conversation: Conversation) -> str:
@@ -103,15 +100,15 @@ def write(tokenizer: Any, conversation: Conversation) -> str:
     if not harmony.has_channels(tokenizer):
         if any(message.kind in ("call", "result") for message in messages):
             raise Refusal(conversation.source, "this model has no channels, so it takes no calls or results")
-        roles = {"developer": "system", "user": "user", "answer": "assistant"}
+        roles = {"developer": "system", "user": "user", "preamble": "assistant", "answer": "assistant"}
         chat = [{"role": roles[message.kind], "content": message.text} for message in messages if message.kind in roles]
         return _template(tokenizer, chat, conversation, add_generation_prompt=True)
     leading = [message.text for message in itertools.takewhile(lambda message: message.kind == "developer", messages)]
-    turns = _turns(_paired(messages[len(leading) :], conversation.source), {t["name"] for t in conversation.tools})
+    turns = _turns(_paired(messages[len(leading) :], conversation.source), conversation.tools)
     return "".join([_head(tokenizer, "\n\n".join(leading), conversation), *reversed([*turns]), f"{START}assistant"])
 
 
-def _encode(tokenizer: Any, text: str) -> list[int]:
+def tokenize(tokenizer: Any, text: str) -> list[int]:
     special = tokenizer.get_added_vocab()
     parts = re.split(r"(<\|\w+\|>)", text)
     ordinary = [unescape(part) for part in parts if part not in special]
@@ -119,18 +116,43 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
     return [token for part in parts for token in ([special[part]] if part in special else next(encoded))]
 
 
+def _tokenize_up_to(tokenizer: Any, text: str, limit: int) -> list[int]:
+    """Only the beginning of a text that is far past `limit`, because tokenizing takes a second for each megabyte."""
+    size = CHARACTERS_PER_TOKEN * (limit + CUT_TOKENS)
+    while len(tokens := tokenize(tokenizer, text[:size])) < limit + CUT_TOKENS and size < len(text):
+        size *= 2
+    return tokens
+
+
 def encode(tokenizer: Any, text: str, context: int, source: str) -> list[int]:
-    """A text that is far too long is refused by its beginning, because tokenizing takes a second for each megabyte."""
-    size = CHARACTERS_PER_TOKEN * (context + CUT_TOKENS)
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise Refusal(source, "the text holds half of a surrogate pair") from error
-    while len(tokens := _encode(tokenizer, text[:size])) < context + CUT_TOKENS and size < len(text):
-        size *= 2
-    if len(tokens) >= context:
-        count = len(tokens) if size >= len(text) else f"over {len(tokens) - CUT_TOKENS}"
-        raise Refusal(source, f"the prompt is too long: it has {count} tokens, and the context holds {context}")
+    if len(tokens := _tokenize_up_to(tokenizer, text, context)) >= context:
+        count = len(tokens) if len(tokens) < context + CUT_TOKENS else f"at least {len(tokens) - CUT_TOKENS}"
+        reason = f"the prompt is too long: it has {count} tokens, and the context holds {context}"
+        raise Refusal(source, reason, "context_length_exceeded")
     if not tokens:
         raise Refusal(source, "the prompt is empty")
     return tokens
+
+
+def truncate(tokenizer: Any, conversation: Conversation, room: int) -> Conversation:
+    """Without the fewest of its oldest messages that bring its prompt under `room` tokens.
+
+    The leading instructions and the last message stay in any case. A result goes with its call.
+    """
+    messages = _paired(conversation.messages, conversation.source)
+    leading = list(itertools.takewhile(lambda message: message.kind == "developer", messages))
+    starts = [place for place in range(len(leading), len(messages)) if messages[place].kind != "result"]
+
+    def since(start: int) -> Conversation:
+        return dataclasses.replace(conversation, messages=leading + messages[start:])
+
+    def fits(start: int) -> bool:
+        return len(_tokenize_up_to(tokenizer, write(tokenizer, since(start)), room)) < room
+
+    if not starts or fits(starts[0]):
+        return conversation
+    return since(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])

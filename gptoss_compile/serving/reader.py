@@ -25,7 +25,7 @@ TEMPLATE = load_response_template({
     },
 })  # fmt: skip
 RECIPIENT = re.compile(r"to=(?!(?:all|assistant|user)(?:[\s<]|$))([^\s<]+)|(functions\.[^\s<]+)")
-ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
+CHANNEL_NAME = re.compile(r"<\|channel\|>\s*(analysis|commentary)")
 HEADER_WORDS = re.compile(r"(?:<\|\w+\|>(?:assistant|analysis|commentary|final|json)?\s*|to=[^\s<]+\s*)*")
 
 
@@ -36,6 +36,7 @@ class Piece(NamedTuple):
     text: str
     number: int  # Of the message.
     recipient: str = ""
+    is_preamble: bool = False  # An answer in the commentary channel, which a call is to follow.
 
     @property
     def tool(self) -> str:
@@ -88,6 +89,12 @@ class Reader:
                     pieces += [*self._open(whole), *self._add(text)]
         return pieces + list(self._open(""))
 
+    def make_final(self) -> bool:
+        """Turn a call or a preamble whose header has just been read into the answer. Returns whether it was one."""
+        if found := self.message.kind == "call" or self.message.is_preamble:
+            self.message = Piece("answer", "", self.message.number)
+        return found
+
     def _release(self) -> str:
         held, self.held = self.held, []
         return escape(self.decode(held)) if held else ""
@@ -113,14 +120,16 @@ class Reader:
         if found := RECIPIENT.search(header):
             self.message = Piece("call", "", self.message.number + 1, unescape(found[1] or found[2]))
         else:
-            self.message = Piece("reasoning" if ANALYSIS.search(header) else "answer", "", self.message.number + 1)
+            channel = found[1] if (found := CHANNEL_NAME.search(header)) else "final"
+            kind: Literal["reasoning", "answer"] = "reasoning" if channel == "analysis" else "answer"
+            self.message = Piece(kind, "", self.message.number + 1, is_preamble=channel == "commentary")
 
     def _add(self, text: str) -> Iterator[Piece]:
-        kind, earlier, number, recipient = self.message
-        if kind == "call":
-            self.message = Piece(kind, earlier + unescape(text), number, recipient)
+        message = self.message
+        if message.kind == "call":
+            self.message = message._replace(text=message.text + unescape(text))
         elif text:
-            yield Piece(kind, unescape(text), number)
+            yield Piece(message.kind, unescape(text), message.number, "", message.is_preamble)
 
 
 class Paragraphs:

@@ -7,9 +7,11 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from .answer import Answer
-from .fields import ResponsesBody
-from .handler import Handler, to_json
+from .completions import to_json
+from .fields import Item, ResponsesBody
 from .reader import Piece
+from .refusal import Refusal, describe
+from .store import Store
 
 Event = tuple[str, dict[str, Any]]
 PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
@@ -19,23 +21,25 @@ def _part(item: dict[str, Any], text: str) -> dict[str, Any]:
     return {"type": PARTS[item["type"]], "text": text} | ({"annotations": []} if item["type"] == "message" else {})
 
 
-class Response:
-    """Its methods change it, and yield the events that tell a client so."""
+class Writer:
+    """The methods that build the response yield the events that tell a client of each change."""
 
-    def __init__(self, answer: Answer, body: ResponsesBody, request_id: str) -> None:
-        self.answer = answer
+    def __init__(self, answer: Answer, body: ResponsesBody, model: str, store: Store | None) -> None:
+        self.answer, self.store = answer, store if body.store else None
         self.output: list[dict[str, Any]] = []
         self.fields: dict[str, Any] = {
-            "id": f"resp_{request_id}",
+            "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": answer.model,
+            "model": model,
             "status": "in_progress",
             "output": self.output,
-            "tools": [tool.model_dump() for tool in body.tools],
-            "tool_choice": body.tool_choice,
-            "parallel_tool_calls": body.parallel_tool_calls,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools if tool.members()],
+            "store": self.store is not None,
         }
+        self.fields |= body.model_dump(
+            include={"tool_choice", "parallel_tool_calls", "previous_response_id", "truncation"}
+        )
         self.number: int | None = None  # Of the message whose item is open.
         self.texts: list[str] = []
         self.place: dict[str, Any] = {}  # What each event about that item's text holds.
@@ -52,25 +56,30 @@ class Response:
         return f"response.output_item.{stage}", {"output_index": len(self.output) - 1, "item": self.output[-1]}
 
     def _call(self, piece: Piece) -> Iterator[Event]:
-        name, flaw = uuid.uuid4().hex, piece.flaw()
-        item = {"id": f"fc_{name}", "type": "function_call", "call_id": f"call_{name}", "name": piece.tool}
+        key, tool = uuid.uuid4().hex, self.answer.job.tools.get(piece.tool)
+        if tool and tool.type == "custom":
+            prefix, kind, field, flaw = "ctc", "custom_tool_call", "input", None
+        else:
+            prefix, kind, field, flaw = "fc", "function_call", "arguments", piece.flaw()
+        item = {"id": f"{prefix}_{key}", "type": kind, "call_id": f"call_{key}", "name": piece.tool}
+        if tool and tool.namespace:
+            item |= {"name": tool.name, "namespace": tool.namespace}
         place = {"item_id": item["id"], "output_index": len(self.output)}
-        self.output.append(item | {"arguments": "", "status": "in_progress"})
+        self.output.append(item | {field: "", "status": "in_progress"})
         yield self._item("added")
-        yield "response.function_call_arguments.delta", place | {"delta": piece.text}
-        yield "response.function_call_arguments.done", place | {"arguments": piece.text, "name": piece.tool}
+        yield f"response.{kind}_{field}.delta", place | {"delta": piece.text}
+        yield f"response.{kind}_{field}.done", place | {field: piece.text, "name": item["name"]}
         state = {"status": "incomplete", "error": flaw} if flaw else {"status": "completed"}
-        self.output[-1] = item | {"arguments": piece.text} | state
+        self.output[-1] = item | {field: piece.text} | state
         yield self._item("done")
 
     def _open(self, piece: Piece) -> Iterator[Event]:
         item: dict[str, Any] = {"id": f"rs_{uuid.uuid4().hex}", "type": "reasoning", "summary": []}
         self.number, self.texts, self.place = piece.number, [], {}
         if piece.kind == "answer":
-            item, self.place = (
-                {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"},
-                {"logprobs": []},
-            )
+            phase = "commentary" if piece.is_preamble else "final_answer"
+            item = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "phase": phase}
+            self.place = {"logprobs": []}
         self.place |= {"item_id": item["id"], "output_index": len(self.output), "content_index": 0}
         self.output.append(item | {"content": [], "status": "in_progress"})
         yield self._item("added")
@@ -90,32 +99,33 @@ class Response:
         self.fields["status"] = status = "incomplete" if cut_off else "completed"
         self.fields["incomplete_details"] = {"reason": "max_output_tokens"} if cut_off else None
         self.fields["usage"] = {
-            "input_tokens": len(answer.job.prompt),
+            "input_tokens": len(answer.job.generation.prompt),
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": answer.token_count,
+            "output_tokens": len(answer.tokens),
             "output_tokens_details": {"reasoning_tokens": answer.reader.reasoning_tokens},
-            "total_tokens": len(answer.job.prompt) + answer.token_count,
+            "total_tokens": len(answer.job.generation.prompt) + len(answer.tokens),
         }
         yield from self._close(status)
+        if self.store:
+            said = {item["id"]: Item.model_validate(item).message() for item in self.output}
+            for key, message in said.items():
+                self.store.put(key, [message])
+            self.store.put(self.fields["id"], [*answer.job.history, *said.values()])
         yield f"response.{status}", {"response": self.fields}
 
-    def fail(self, message: str) -> Iterator[Event]:
-        self.fields |= {"status": "failed", "error": {"code": "server_error", "message": message}}
-        yield "error", {"message": message}
+    def fail(self, error: Exception) -> Iterator[Event]:
+        code = "invalid_prompt" if isinstance(error, Refusal) else "server_error"
+        self.fields |= {"status": "failed", "error": {"code": code, "message": str(error)}}
+        yield "error", describe(error) | {"type": "error"}
         yield "response.failed", {"response": self.fields}
 
-
-class ResponsesHandler(Handler):
-    body_type = ResponsesBody
-
-    async def whole(self, answer: Answer, body: ResponsesBody, request_id: str) -> dict[str, Any]:
-        response = Response(answer, body, request_id)
-        pieces = [piece async for some in answer for piece in some]
-        *_, (_, last) = itertools.chain(*map(response.add, pieces), response.finish())
+    async def whole(self) -> dict[str, Any]:
+        pieces = [piece async for some in self.answer for piece in some]
+        *_, (_, last) = itertools.chain(*map(self.add, pieces), self.finish())
         return last["response"]
 
-    async def stream(self, answer: Answer, body: ResponsesBody, request_id: str) -> AsyncIterator[str]:
-        response, numbers = Response(answer, body, request_id), itertools.count()
+    async def stream(self) -> AsyncIterator[str]:
+        numbers = itertools.count()
 
         def written(*groups: Any) -> str:
             return "".join(
@@ -123,11 +133,11 @@ class ResponsesHandler(Handler):
                 for kind, fields in itertools.chain(*groups)
             )
 
-        yield written((f"response.{stage}", {"response": response.fields}) for stage in ("created", "in_progress"))
+        yield written((f"response.{stage}", {"response": self.fields}) for stage in ("created", "in_progress"))
         try:
-            async for pieces in answer:
-                yield written(*map(response.add, pieces))
-        except (RuntimeError, ValueError) as error:
-            yield written(response.fail(str(error)))
+            async for pieces in self.answer:
+                yield written(*map(self.add, pieces))
+        except (Refusal, RuntimeError) as error:
+            yield written(self.fail(error))
         else:
-            yield written(response.finish())
+            yield written(self.finish())

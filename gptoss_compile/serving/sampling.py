@@ -2,7 +2,6 @@
 
 import collections
 import functools
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,23 +9,8 @@ from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 from transformers.cli.serving.utils import logger
 
+from .backend import Sampling
 from .harmony import END_OF_TEXT, RETURN
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 is greedy.
-    top_k: int = 0  # 0 is all.
-    top_p: float = 1.0
-    seed: int | None = None
-    grammar: str | None = None
-    bias: dict[int, float] = field(default_factory=dict)
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-
-    @property
-    def steers(self) -> bool:
-        return bool(self.grammar or self.bias or self.frequency_penalty or self.presence_penalty)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

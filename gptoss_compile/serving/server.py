@@ -1,4 +1,4 @@
-"""transformers' own server, with our loader and handlers."""
+"""The `serve` command: transformers' flags and model process, with our loader and routes."""
 
 import asyncio
 import inspect
@@ -11,12 +11,8 @@ try:
     import llguidance  # noqa: F401
     import typer
     import uvicorn
-    from fastapi.responses import JSONResponse
     from transformers.cli.serve import Serve
     from transformers.cli.serving.model_manager import ModelManager, parse_model_id
-    from transformers.cli.serving.server import build_server
-    from transformers.cli.serving.systemone import SystemOneHandler
-    from transformers.cli.serving.transcription import TranscriptionHandler
     from transformers.cli.serving.utils import freeze_garbage_collector, logger, set_serve_log_level
 except ImportError as error:
     raise ImportError(
@@ -24,30 +20,25 @@ except ImportError as error:
     ) from error
 
 from ..weights import loading
-from . import checkpoint
-from .completions import ChatHandler, CompletionHandler
+from . import app, checkpoint
 from .loader import Loader
-from .refusal import Refusal
-from .responses import ResponsesHandler
+from .process import ProcessBackend
+from .store import Store
 from .warm_up import warm_up
 
 INVARIANT = Annotated[bool, typer.Option("--invariant", help="Give the same bits whatever else is in the batch.")]
-
-
-async def _report(_: Any, error: Exception) -> JSONResponse:
-    """In the form that OpenAI's clients read."""
-    kind, status = ("invalid_request_error", 400) if isinstance(error, ValueError) else ("server_error", 500)
-    field = error.field if isinstance(error, Refusal) else None
-    return JSONResponse({"error": {"message": str(error), "type": kind, "param": field, "code": None}}, status)
+MODEL_NAME = Annotated[str | None, typer.Option(help="The name that requests give as `model`. Default: MODEL.")]
 
 
 class _Serve(Serve):
     """Stock's constructor reads the flags, makes a loader, and calls `run` or `run_api_servers`."""
 
-    def __init__(self, invariant: bool, **flags: Any) -> None:
+    def __init__(self, invariant: bool, served_model_name: str | None, **flags: Any) -> None:
         if flags["quantization"]:
             raise ValueError("serve takes no --quantization: the experts stay in MXFP4")
-        self.invariant = invariant
+        if flags["decision_config"]:
+            raise ValueError("serve takes no --decision-config: it has no /v1/systemone")
+        self.invariant, self.served_model_name = invariant, served_model_name
         super().__init__(**flags)
 
     def _take_over_loading(self) -> None:
@@ -61,26 +52,20 @@ class _Serve(Serve):
         super().run_api_servers(count)
 
     def run(self, socket: Any = None, engine_connection: Any = None) -> None:
-        """Stock's has no way to be given handlers."""
+        """Stock's has no way to be given routes."""
         self._take_over_loading()
         set_serve_log_level(self.log_level, self.enable_log_requests)
         models = ModelManager(self.loader, self.generation_state, -1, self.force_model, engine_connection)
-        shared = models, self.generation_state, self.chat_template_kwargs
-        chat, completions = ChatHandler(*shared), CompletionHandler(*shared)
-        others = (
-            ResponsesHandler(*shared),
-            TranscriptionHandler(models),
-            SystemOneHandler(*shared, self.decision_config),
-        )
-        application = build_server(models, chat, completions, *others, enable_cors=self.enable_cors)
-        for kind in (ValueError, RuntimeError):
-            application.add_exception_handler(kind, _report)
+        backend, name = ProcessBackend(models.get_engine(None)), self.served_model_name or self.force_model
+        service = app.Service(backend, name, self.chat_template_kwargs, None if engine_connection else Store())
+        application = app.build(service, self.enable_cors)
+        application.router.on_shutdown.append(models.shutdown)
 
         async def stop_with_the_model() -> None:
             server.should_exit |= models.is_dead
 
         logger.info("Warming up")
-        asyncio.run(warm_up(chat, completions, torch.cuda.is_available() and self.loader.device != "cpu"))
+        asyncio.run(warm_up(service, torch.cuda.is_available() and self.loader.device != "cpu"))
         settings = {"log_level": "info", "callback_notify": stop_with_the_model, "timeout_notify": 5}
         server = uvicorn.Server(uvicorn.Config(application, self.host, self.port, **settings))  # type: ignore[arg-type]
         freeze_garbage_collector()
@@ -90,13 +75,17 @@ class _Serve(Serve):
 
 
 def serve(arguments: Sequence[str], default_model: str) -> None:
-    """`arguments` are those of `transformers serve`, and `--invariant`."""
+    """`arguments` are those of `transformers serve`, `--invariant` and `--served-model-name`."""
 
     def command(**flags: Any) -> None:
         _Serve(**flags)
 
-    ours = inspect.Parameter("invariant", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=INVARIANT)
-    vars(command)["__signature__"] = inspect.Signature([*inspect.signature(Serve).parameters.values(), ours])
+    parameters = list(inspect.signature(Serve).parameters.values())
+    for name, default, annotation in (("invariant", False, INVARIANT), ("served_model_name", None, MODEL_NAME)):
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        )
+    vars(command)["__signature__"] = inspect.Signature(parameters)
     application = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     defaults = {"default_map": {"force_model": default_model}}
     application.command(help="Serve a gpt-oss model to OpenAI's clients.", context_settings=defaults)(command)

@@ -1,9 +1,11 @@
 """Requests that the server sends itself before it opens its port, so that no client waits for a compile."""
 
 import contextlib
+import json
 from typing import Any
 
-from .completions import ChatHandler, CompletionHandler
+from .app import Service
+from .fields import Body, ChatBody, CompletionBody
 from .refusal import Refusal
 
 # Prompts of different lengths take different kernels. On a CPU they do not, and long ones would take minutes.
@@ -17,11 +19,11 @@ CHOICES: tuple[dict[str, Any], ...] = (
 )
 
 
-async def warm_up(chat: ChatHandler, completions: CompletionHandler, on_cuda: bool) -> None:
-    requests: list[tuple[CompletionHandler, dict[str, Any]]] = [
-        (completions, {"prompt": " a" * length, "temperature": 0}) for length in (CUDA_LENGTHS if on_cuda else (2,))
+async def warm_up(service: Service, on_cuda: bool) -> None:
+    requests: list[tuple[type[Body], dict[str, Any]]] = [
+        (CompletionBody, {"prompt": " a" * length, "temperature": 0}) for length in (CUDA_LENGTHS if on_cuda else (2,))
     ]
-    requests += [(chat, {"messages": [{"role": "user", "content": "Hello"}]} | choice) for choice in CHOICES]
-    for handler, body in requests:
+    requests += [(ChatBody, {"messages": [{"role": "user", "content": "Hello"}]} | choice) for choice in CHOICES]
+    for kind, body in requests:
         with contextlib.suppress(Refusal):  # The context may be short, and there may be no chat template.
-            await handler.handle_request(body | {"max_tokens": 4}, "warm-up")
+            await service.respond(kind, json.dumps(body | {"max_tokens": 4}).encode())

@@ -1,16 +1,20 @@
 """A real server process on localhost, and the model that speaks harmony."""
 
 import contextlib
+import http.client
 import json
 import shutil
 import socket
 import subprocess
 import sys
 import time
+import urllib.parse
 from pathlib import Path
 
 import pytest
 import transformers
+
+from gptoss_compile.cli import SMALL_MODEL
 
 HAS_SERVER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 needs_server = pytest.mark.skipif(not HAS_SERVER, reason="needs transformers 5.27")
@@ -27,14 +31,22 @@ def with_published_template(folder):
 
 
 class Server:
-    def __init__(self, folder, url):
+    def __init__(self, folder, url, checkpoint):
         import openai
 
-        self.folder, self.url = folder, url
+        self.folder, self.url, self.checkpoint = folder, url, checkpoint
         self.client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=120)
         (self.model,) = (model.id for model in self.client.models.list())
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
         self.when_ready = self.state()
+
+    def post(self, route, body):
+        """The status and text for a body that the `openai` client might not send."""
+        address = urllib.parse.urlsplit(self.url)
+        with contextlib.closing(http.client.HTTPConnection(address.netloc, timeout=120)) as connection:
+            connection.request("POST", f"{address.path}/{route}", json.dumps(body) if isinstance(body, dict) else body)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     def prompt_tokens(self):
         """Of the latest request, as they reached the model's process."""
@@ -53,10 +65,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def running(folder, *flags):
+def running(folder, checkpoint, *flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = probe.getsockname()
     command = [sys.executable, Path(__file__).with_name("watched_server.py"), "serve", *flags]
+    command += [checkpoint] if checkpoint else []
     with subprocess.Popen([*command, "--host", address[0], "--port", str(address[1])], cwd=folder) as process:
         try:
             deadline = time.monotonic() + 400
@@ -65,6 +78,6 @@ def running(folder, *flags):
                     break
                 assert process.poll() is None and time.monotonic() < deadline
                 time.sleep(0.2)
-            yield Server(folder, "http://{}:{}/v1".format(*address))
+            yield Server(folder, "http://{}:{}/v1".format(*address), checkpoint or SMALL_MODEL)
         finally:
             process.terminate()

@@ -9,6 +9,7 @@ from helpers import DEVICE
 
 if HAS_SERVER:
     from gptoss_compile.serving import grammar
+    from gptoss_compile.serving.fields import Tool
     from gptoss_compile.serving.sampling import Sampling, Steering, Vocabulary, draw
 
 pytestmark = needs_server
@@ -31,8 +32,8 @@ def test_each_row_is_drawn_from_its_own_distribution():
 )
 def test_a_grammar_bears_one_step_past_its_end(ending):
     """On CUDA, a batch is queued before the one that ends the request has been read."""
-    tokenizer, anything = AutoTokenizer.from_pretrained(SMALL_HARMONY), grammar.json_rule(grammar.ANY_OBJECT, "")
-    rules = grammar.build(tokenizer, anything, {"f": anything})
+    tokenizer, tool = AutoTokenizer.from_pretrained(SMALL_HARMONY), Tool(type="function", name="f")
+    rules = grammar.build(tokenizer, grammar.ANY_ARGUMENTS, [tool])
     steering = Steering(Sampling(grammar=rules), Vocabulary(tokenizer, 1056))
     for token in tokenizer(ending).input_ids:
         steering.accept(token)

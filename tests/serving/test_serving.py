@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 from examples import ROOT, run
+from serving.fuzzing import mutated
 from serving.servers import HAS_SERVER, needs_server, running, with_published_template
 
 from gptoss_compile.cli import PROMPT, SMALL_MODEL
@@ -26,6 +29,31 @@ CONTEXT = 4096
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Get the weather.", "parameters": CITY}
 CAPITAL = CITY | {"properties": {"city": {"enum": ["Lima", "Oslo"]}}, "additionalProperties": False}
+PATCH_GRAMMAR = 'start: "*** Begin Patch" LF line "*** End Patch"\nline: "+" /[a-z]{1,3}/ LF -> add\n%import common.LF'
+PATCH = {"type": "custom", "name": "apply_patch", "description": "Edit files."}
+PATCH["format"] = {"type": "grammar", "syntax": "lark", "definition": PATCH_GRAMMAR}
+CLOCK = {"type": "function", "name": "now", "parameters": CAPITAL, "strict": True}
+CODEX = {
+    "instructions": "You are a coding agent.",
+    "input": [
+        {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]},
+        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": OSLO}]},
+    ],
+    "tools": [
+        {"type": "function", "strict": False} | WEATHER,
+        PATCH,
+        {"type": "namespace", "name": "mcp__clock", "description": "Tells the time.", "tools": [CLOCK]},
+        {"type": "web_search", "external_web_access": False},
+    ],
+    "tool_choice": "auto",
+    "parallel_tool_calls": False,
+    "reasoning": {"effort": "medium", "summary": "auto"},
+    "store": False,
+    "stream": True,
+    "include": ["reasoning.encrypted_content"],
+    "prompt_cache_key": "1",
+    "client_metadata": {"x-codex-installation-id": "1"},
+}
 WAYS = ["chat", "chat-stream", "responses", "responses-stream"]
 MODES = {"generate": [], "batching": ["--continuous-batching", "--cb-num-blocks", "8"]}
 
@@ -33,7 +61,15 @@ MODES = {"generate": [], "batching": ["--continuous-batching", "--cb-num-blocks"
 @pytest.fixture(scope="module", params=MODES)
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    flags = [*MODES[request.param], "--dtype", "float32", "--max-model-len", str(CONTEXT)]
+    flags = [
+        *MODES[request.param],
+        "--dtype",
+        "float32",
+        "--max-model-len",
+        str(CONTEXT),
+        "--served-model-name",
+        "org/small",
+    ]
     with running(folder, with_published_template(folder / "model"), *flags) as server:
         server.batches = request.param == "batching"
         yield server
@@ -81,7 +117,7 @@ class Chat:
         )
         self.errors = [getattr(call, "error", None) for call in message.tool_calls or ()]
         calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
-        return Reply(getattr(message, "reasoning_content", ""), message.content or "", calls, ending, [message])
+        return Reply(getattr(message, "reasoning", ""), message.content or "", calls, ending, [message])
 
     def result(self, reply, text):
         return [*reply.items, {"role": "tool", "tool_call_id": reply.items[0].tool_calls[0].id, "content": text}]
@@ -102,7 +138,7 @@ class Responses(Chat):
             response = events[-1].response
         else:
             response = self.server.client.responses.create(**fields)
-        openai.types.responses.Response.model_validate(response.to_dict())
+        self.response = openai.types.responses.Response.model_validate(response.to_dict())
         reasoning = "".join(item.content[0].text for item in response.output if item.type == "reasoning")
         called = [item for item in response.output if item.type == "function_call"]
         calls = [(call.name, call.arguments) for call in called]
@@ -186,6 +222,213 @@ def test_a_schema_binds_the_answer_and_leaves_the_reasoning_free(server, ask):
     assert not server.state()["loop"].startswith("stock's")
 
 
+def holding(value):
+    return {"type": "object", "properties": {"a": value}, "required": ["a"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("value", ["a<|return|>b", "<|end|>", "<|call|><|endoftext|>", 2**53 - 1, 0.1])
+def test_a_constant_comes_back_exactly(chat, value):
+    schema = holding({"const": value})
+    reply = chat(PERU, schema=schema)
+    assert (json.loads(reply.answer), reply.ending) == ({"a": value}, "stop")
+    ((_, arguments),) = chat(OSLO, [WEATHER | {"parameters": schema, "strict": True}], tool_choice="required").calls
+    assert json.loads(arguments) == {"a": value}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"const": 1234567890123456789},
+        {"enum": [[2**53 + 1]]},
+        {"const": 0.9999999999999999},
+        {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1},
+        {"type": "number", "multipleOf": 0.1, "minimum": 0.25, "maximum": 0.35},
+        {"$ref": "#/properties/a"},
+    ],
+)
+def test_a_schema_that_cannot_be_met_exactly_is_refused(chat, schema):
+    with pytest.raises(openai.BadRequestError, match=r"response_format: .* cannot be enforced"):
+        chat(PERU, schema=holding(schema))
+    with pytest.raises(openai.BadRequestError, match=r"tools: .* cannot be enforced"):
+        chat(OSLO, [WEATHER | {"parameters": holding(schema), "strict": True}], tool_choice="required")
+
+
+def test_a_stream_whose_schema_leads_nowhere_ends_in_an_error(server):
+    with pytest.raises(openai.APIError, match="cannot be enforced"):
+        Chat(server, True)(PERU, schema={"$ref": "#"})
+    text = {"format": {"type": "json_schema", "schema": {"$ref": "#"}}}
+    _, events = server.post("responses", {"input": PERU, "text": text, "stream": True, "temperature": 0})
+    assert re.findall("event: (.*)", events)[-2:] == ["error", "response.failed"]
+
+
+@pytest.mark.parametrize("city", ["Oslo", "Rome", "Lima"])
+def test_no_call_is_made_without_tools(server, ask, city):
+    """The model answers each with a call, and for Rome with a preamble first."""
+    reply = ask(f"What is the weather in {city}?", limit=60)
+    assert reply.reasoning == THOUGHT and reply.answer and not reply.calls
+    assert server.prompt().endswith(f"{THOUGHT}<|end|><|start|>assistant<|channel|>final<|message|>")
+
+
+def test_tools_are_shown_as_the_harmony_renderer_shows_them(server, chat):
+    """harmony_tools.txt is what openai-harmony 0.0.8 wrote for this conversation. It needs a download to run."""
+    tools = json.loads(Path(__file__).with_name("harmony_tools.json").read_text())
+    chat([{"role": "system", "content": "Be brief."}, *user("Hi")], tools, limit=1)
+    undated = re.sub(r"\d{4}-\d\d-\d\d", "DATE", server.prompt())
+    assert f"{undated}\n" == Path(__file__).with_name("harmony_tools.txt").read_text()
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_reasoning_comes_in_under_either_name(server, chat, name):
+    call = {"id": "1", "function": {"name": "get_weather", "arguments": "{}"}}
+    turns = [{"role": "assistant", name: "Hm.", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1"}]
+    chat(user(OSLO) + turns, [WEATHER], limit=1)
+    assert "<|channel|>analysis<|message|>Hm.<|end|>" in server.prompt()
+    assert "reasoning_content" not in chat(PERU).items[0].to_dict()
+
+
+def codex(server, **fields):
+    *events, last = server.client.responses.create(stream=True, extra_body=CODEX | {"temperature": 0} | fields)
+    openai.types.responses.Response.model_validate(last.response.to_dict())
+    assert [e.item for e in events if e.type == "response.output_item.done"] == last.response.output
+    return [item.to_dict() for item in last.response.output], events
+
+
+def test_codex_calls_a_custom_tool(server):
+    items, events = codex(server, tool_choice={"type": "custom", "name": "apply_patch"}, max_output_tokens=200)
+    call = items[-1]
+    assert (call["type"], call["name"]) == ("custom_tool_call", "apply_patch")
+    assert re.fullmatch(r"\*\*\* Begin Patch\n\+[a-z]+\n\*\*\* End Patch", call["input"])
+    assert [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"] == [call["input"]]
+    assert "// %import common.LF\ntype apply_patch = (_: string) => any;" in server.prompt()
+    result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "Done"}
+    codex(server, input=[*CODEX["input"], *items, result], max_output_tokens=1)
+    assert server.prompt().endswith(
+        f"to=functions.apply_patch<|message|>{call['input']}<|call|>"
+        "<|start|>functions.apply_patch to=assistant<|channel|>commentary<|message|>Done<|end|><|start|>assistant"
+    )
+
+
+def test_codex_calls_a_tool_in_a_namespace(server):
+    items, _ = codex(server, tool_choice={"type": "function", "name": "now"}, max_output_tokens=200)
+    call = items[-1]
+    assert (call["type"], call["namespace"], call["name"]) == ("function_call", "mcp__clock", "now")
+    assert "// Tells the time.\n\ntype mcp__clock__now = (_: {" in server.prompt()
+    result = {
+        "type": "function_call_output",
+        "call_id": call["call_id"],
+        "output": [{"type": "input_text", "text": "9"}],
+    }
+    codex(server, input=[*CODEX["input"], *items, result], max_output_tokens=1)
+    assert "<|call|><|start|>functions.mcp__clock__now to=assistant<|channel|>commentary<|message|>9" in server.prompt()
+
+
+def test_a_custom_tool_in_chat_completions(server):
+    wanted = {"type": "grammar", "grammar": {"syntax": "regex", "definition": r"a/\d"}}
+    fields = {"model": server.model, "tools": [{"type": "custom", "custom": {"name": "f", "format": wanted}}]}
+    create = server.client.chat.completions.create
+    message = create(messages=user(OSLO), tool_choice="required", temperature=0, **fields).choices[0].message
+    (call,) = message.tool_calls
+    assert call.custom.name == "f" and re.fullmatch(r"a/\d", call.custom.input)
+    create(messages=[*user(OSLO), message, {"role": "tool", "tool_call_id": call.id}], max_tokens=1, **fields)
+    assert f"to=functions.f<|message|>{call.custom.input}<|call|>" in server.prompt()
+
+
+def test_a_preamble_is_told_from_an_answer_by_its_phase(server):
+    ask = Responses(server, True)
+    preamble, answer = ask("What is the weather in Rome?", [WEATHER]).items[1], ask(PERU).items[1]
+    assert (preamble.phase, answer.phase) == ("commentary", "final_answer")
+    ask([preamble, *user(PERU)], limit=1)
+    assert "<|channel|>commentary<|message|>Let me look.<|end|>" in server.prompt()
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_a_response_goes_on_from_a_stored_one(server, streams):
+    ask, create = Responses(server, streams), server.client.responses.create
+    reply = ask(OSLO, [WEATHER], instructions="Be brief.")
+    *items, result = ask.result(reply, "rainy")
+    first, prompts = ask.response, []
+    for fields in (
+        {"messages": [*user(OSLO), *items, result]},
+        {"messages": [*user(OSLO), {"id": items[0].id}, {"type": "item_reference", "id": items[1].id}, result]},
+        {"messages": [result], "previous_response_id": first.id},
+    ):
+        assert ask(tools=[WEATHER], **fields).answer == "It is rainy in Oslo."
+        prompts.append(server.prompt())
+    assert prompts[0] == prompts[1] == prompts[2] and THOUGHT in prompts[0] and "Be brief." not in prompts[0]
+    last = create(input=PERU, previous_response_id=ask.response.id, store=False, max_output_tokens=12, temperature=0)
+    assert re.search(f"{re.escape(OSLO)}.*rainy.*It is rainy in Oslo.*{re.escape(PERU)}", server.prompt())
+    with pytest.raises(openai.BadRequestError) as refusal:
+        create(input=PERU, previous_response_id=last.id)
+    assert refusal.value.code == "previous_response_not_found"
+    with pytest.raises(openai.BadRequestError, match="is not stored"):
+        create(input=[{"id": last.output[0].id}])
+
+
+def test_truncation_drops_the_oldest_items_and_keeps_the_instructions(server):
+    ask, call = Responses(server), {"type": "function_call", "name": "get_weather", "arguments": "{}", "call_id": "1"}
+    result = {"type": "function_call_output", "call_id": "1", "output": "word " * CONTEXT}
+    items = [*user("Oldest"), call, result, *user("Newer"), *user(PERU)]
+    with pytest.raises(openai.BadRequestError, match="too long"):
+        ask(items)
+    ask(items[3:], instructions="Be brief.", limit=1)
+    expected = server.prompt()
+    ask(items, instructions="Be brief.", truncation="auto", limit=1)
+    assert server.prompt() == expected
+    ask(items[:1] + items[3:], truncation="auto", limit=1)
+    assert "Oldest" in server.prompt()
+    with pytest.raises(openai.BadRequestError, match="too long"):
+        ask(items[:3], truncation="auto")
+
+
+def nested(depth):
+    return holding(nested(depth - 1)) if depth else {"type": "null"}
+
+
+def test_limits_are_named(server):
+    def post(depth):
+        tool = {"type": "function", "name": "f", "parameters": nested(depth), "strict": True}
+        return server.post("responses", {"input": "a", "tools": [tool], "max_output_tokens": 1})
+
+    assert post(20)[0] == 200
+    for status, text in map(post, (50, 200)):
+        assert status == 400 and "the limit of 100 levels" in text
+    for body in (b" " * (33 << 20), iter([b" " * (1 << 20)] * 33)):  # With a length, and in chunks.
+        status, text = server.post("responses", body)
+        assert status == 413 and "the limit of 32 MiB" in text
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b"{", b'{"prompt": "\xff"}', b'{"prompt": "a", "top_p": 1e999}', b"[" * 9999]
+)
+def test_a_body_that_is_no_json_object(server, body):
+    status, text = server.post("completions", body)
+    assert (status, json.loads(text)["error"]["param"]) == (400, "body")
+
+
+def test_no_request_gives_a_500(server):
+    call = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
+    schema = holding({"anyOf": [CITY, {"type": "array", "items": {"enum": [1, "a"]}}]})
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1"}]
+    items = [{"type": kind, "call_id": "1"} for kind in ("function_call", "function_call_output")]
+    tool = {"type": "function", "name": "f", "parameters": schema}
+    good = [
+        ("completions", {"prompt": "a", "stop": ["b"], "generation_config": {"top_k": 2}, "logit_bias": {"5": 1}}),
+        ("responses", CODEX | {"truncation": "auto", "store": True}),
+        ("responses", {"input": items}),
+        ("responses", {"input": "a", "text": {"format": {"type": "json_schema", "schema": schema}}}),
+        ("chat/completions", {"messages": user("a"), "chat_template_kwargs": {"model_identity": "a"}, "stream": True}),
+        ("chat/completions", {"messages": user("a"), "tools": [tool]}),
+        ("chat/completions", {"messages": turns}),
+    ]
+    draw, statuses = random.Random(server.batches), set()
+    for route, body in good * 30:
+        status, text = server.post(route, body := mutated(body, draw) | {"max_tokens": 2})
+        assert status in (200, 400) and "server_error" not in text, (body, text)
+        assert status == 200 or json.loads(text)["error"]["param"], (body, text)
+        statuses.add(status)
+    assert statuses == {200, 400}
+
+
 def test_json_object(chat):
     assert isinstance(json.loads(chat(PERU, response_format={"type": "json_object"}).answer), dict)
 
@@ -219,7 +462,7 @@ def test_sampling_fields_are_honoured(server):
 
 def test_completions_are_stocks(server):
     inputs = server.tokenizer(PROMPT, return_tensors="pt").to(DEVICE)
-    expected = small_stock(server.model, torch.float32).generate(**inputs, max_new_tokens=20, do_sample=False)
+    expected = small_stock(server.checkpoint, torch.float32).generate(**inputs, max_new_tokens=20, do_sample=False)
     stream = server.client.completions.create(
         model=server.model, prompt=PROMPT, max_tokens=20, temperature=0, stream=True
     )
@@ -251,6 +494,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (Chat, {"generation_config": '{"num_beams": 2}'}, "generation_config.num_beams"),
         (Chat, {"chat_template_kwargs": {"add_generation_prompt": True}}, "chat_template_kwargs"),
         (Responses, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (Responses, {"input": [{"id": "msg_1"}]}, "input.0.id"),
+        (Responses, {"input": [{}]}, "input.0.type"),
+        (Responses, {"input": []}, "input"),
+        (Responses, {"tools": [PATCH | {"format": {"type": "grammar", "definition": "start: ("}}]}, "tools"),
         (Responses, {"reasoning": {"effort": "none"}}, "reasoning.effort"),
         (Responses, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
         (Responses, {"include": ["message.output_text.logprobs"]}, "include.0"),
@@ -264,9 +511,20 @@ def test_a_field_that_cannot_be_honoured_is_named(server, api, fields, named):
 
 def test_a_long_prompt_is_refused_quickly(ask):
     started = time.monotonic()
-    with pytest.raises(openai.BadRequestError, match=f"(messages|input): the prompt is too long.*holds {CONTEXT}"):
+    with pytest.raises(
+        openai.BadRequestError, match=f"(messages|input): the prompt is too long.*holds {CONTEXT}"
+    ) as refusal:
         ask("word " * 4_000_000)
     assert time.monotonic() - started < 5  # Tokenizing it all would take four times as long.
+    assert refusal.value.code == "context_length_exceeded"
+
+
+def test_the_model_is_known_by_its_served_name(server):
+    assert server.client.models.retrieve("org/small").id == "org/small"
+    assert server.client.completions.create(model="org/small", prompt="a", max_tokens=1).model == "org/small"
+    with pytest.raises(openai.NotFoundError) as refusal:
+        server.client.models.retrieve("gpt-4o")
+    assert refusal.value.code == "model_not_found"
 
 
 def test_a_wrong_model_name_says_which_is_served(server, ask):
@@ -351,9 +609,12 @@ def test_an_agent_completes_a_run(server, api):
         async with openai.AsyncOpenAI(base_url=server.url, api_key="none", max_retries=0) as client:
             model, settings = getattr(agents, api)(server.model, client), agents.ModelSettings(temperature=0)
             agent = agents.Agent(name="Forecaster", model=model, model_settings=settings, tools=[get_weather])
-            whole, streamed = await agents.Runner.run(agent, OSLO), agents.Runner.run_streamed(agent, OSLO)
+            whole = await agents.Runner.run(agent, OSLO)
+            assert THOUGHT in server.prompt()  # Of the request with the tool's result.
+            streamed = agents.Runner.run_streamed(agent, OSLO)
             async for _ in streamed.stream_events():
                 pass
+            assert THOUGHT in server.prompt()
             return whole.final_output, streamed.final_output
 
     assert asyncio.run(converse()) == ("It is sunny in Oslo.",) * 2 and asked == ["Oslo"] * 2
@@ -375,10 +636,12 @@ def test_the_server_has_compiled_before_it_is_ready(server, chat):
 @pytest.mark.slow
 def test_the_default_model_behind_two_api_servers(tmp_path):
     """It has no channels."""
-    with running(tmp_path, "--dtype", "float32", "--api-server-count", "2") as server:
+    with running(tmp_path, None, "--dtype", "float32", "--api-server-count", "2") as server:
         inputs = server.tokenizer(PROMPT, return_tensors="pt").to(DEVICE)
         expected = small_stock(dtype=torch.float32).generate(**inputs, max_new_tokens=20, do_sample=False)
         assert server.model == SMALL_MODEL
         assert PROMPT + Chat(server, True)(PROMPT, limit=20).answer == server.tokenizer.decode(expected[0])
         with pytest.raises(openai.BadRequestError, match="tools: this model has no channels"):
             Chat(server)(OSLO, [WEATHER])
+        with pytest.raises(openai.BadRequestError, match="nothing is stored when --api-server-count"):
+            Responses(server)(PERU, previous_response_id="resp_1")
