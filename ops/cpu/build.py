@@ -18,13 +18,14 @@ import torch
 FILES = ("simd", "dtypes", "threads", "dense", "packed", "routes", "norm", "rope", "attention")
 FLAGS = (
     "-std=c++17", "-O2", "-shared", "-fPIC", "-fno-exceptions", "-fno-math-errno", "-fno-strict-aliasing",
-    "-ffp-contract=off",
+    "-ffp-contract=off", "-pthread",
 )  # fmt: skip
 AVX2 = ("-DAVX2", "-mavx2", "-mfma", "-mf16c")
 AVX512 = ("-DAVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c")
 AVX_VNNI, AVX512_VNNI = ("-DVNNI", "-mavxvnni"), ("-DVNNI", "-mavx512vnni")
 AVX512_VBMI, AVX512_BF16 = ("-DVBMI", "-mavx512vbmi"), ("-DBF16_PRODUCTS", "-mavx512bf16")
 AVX512_EXTRAS = {"avx512_vnni": AVX512_VNNI, "avx512_vbmi": AVX512_VBMI, "avx512_bf16": AVX512_BF16}
+NEON_DOT = ("-DNEON_DOT", "-march=armv8.2-a+dotprod")
 
 
 class BuildError(Exception):
@@ -44,7 +45,7 @@ def instruction_sets() -> list[tuple[str, ...]]:
         return [AVX512 + extras, AVX512] if extras else [AVX512]
     if level == "AVX2":
         return [AVX2 + AVX_VNNI, AVX2] if has("avx_vnni") else [AVX2]
-    return [()]
+    return [NEON_DOT, ()] if has("dot") else [()]
 
 
 def _compiler() -> str:
@@ -104,11 +105,9 @@ def _library(command: list[str], text: str) -> ctypes.CDLL:
         return (folder and _cached(folder, key)) or ctypes.CDLL(str(built))
 
 
-def _share_threads(library: ctypes.CDLL) -> ctypes.CDLL:
-    """Every OpenMP runtime that PyTorch is built with has GCC's entry point."""
+def _with_openmp(library: ctypes.CDLL) -> ctypes.CDLL:
+    """The workers take their cores from PyTorch's OpenMP threads, if it has any. Each runtime has GCC's entry point."""
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if start is None:
-        raise BuildError("this build of PyTorch has no OpenMP")
     ctypes.c_void_p.in_dll(library, "start_team").value = ctypes.cast(start, ctypes.c_void_p).value
     return library
 
@@ -119,7 +118,7 @@ def load() -> ctypes.CDLL:
     try:
         for command in newer:
             with contextlib.suppress(BuildError):
-                return _share_threads(_library(command, text))
-        return _share_threads(_library(plainest, text))
+                return _with_openmp(_library(command, text))
+        return _with_openmp(_library(plainest, text))
     except OSError as error:
         raise BuildError(str(error)) from error

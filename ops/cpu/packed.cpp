@@ -4,6 +4,10 @@
 // becomes 16-bit integers times a power of two, and each integer two signed bytes. A block's sum is exact, and blocks
 // are added in order in fp32. A lane is an output. One row and many take the same steps.
 
+#if defined(VNNI) || defined(NEON_DOT)
+#define QUAD_DOT  // One instruction adds four products of bytes to a lane.
+#endif
+
 namespace {
 
 constexpr int BLOCK = 32, BLOCK_BYTES = 16, QUADS = BLOCK / 4, PARTS = BLOCK / LANES;
@@ -17,18 +21,23 @@ using Shorts = VectorOf<int16_t, 2 * LANES>::type;
 using Wrapping = VectorOf<uint16_t, 2 * LANES>::type;
 using Bytes = VectorOf<int8_t, 4 * LANES>::type;
 
-// Adds the products of each lane's four codes and four digits: to the lane with VNNI, and otherwise to its two halves.
+// Adds the products of each lane's four codes and four digits: to the lane with QUAD_DOT, and else to its two halves.
 // A half may wrap on the way, but what a block leaves in it is at most 16 * 12 * 128.
 INLINE Words dot(Words acc, Words codes, Words digits) {
 #if defined(VNNI) && defined(AVX512)
     return Words(_mm512_dpbusd_epi32(__m512i(acc), __m512i(codes), __m512i(digits)));
 #elif defined(VNNI)
     return Words(_mm256_dpbusd_avx_epi32(__m256i(acc), __m256i(codes), __m256i(digits)));
+#elif defined(NEON_DOT)
+    return Words(vdotq_s32(int32x4_t(acc), int8x16_t(codes), int8x16_t(digits)));
 #else
 #if defined(AVX512)
     const Wrapping pairs = Wrapping(_mm512_maddubs_epi16(__m512i(codes), __m512i(digits)));
 #elif defined(AVX2)
     const Wrapping pairs = Wrapping(_mm256_maddubs_epi16(__m256i(codes), __m256i(digits)));
+#elif defined(__aarch64__)
+    const int8x16_t a = int8x16_t(codes), b = int8x16_t(digits);
+    const Wrapping pairs = Wrapping(vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 #else
     const Shorts even = Shorts(Wrapping(digits) << 8) >> 8, odd = Shorts(digits) >> 8;
     const Wrapping pairs = Wrapping((Shorts(codes) & 255) * even + (Shorts(codes) >> 8) * odd);
@@ -40,7 +49,7 @@ INLINE Words dot(Words acc, Words codes, Words digits) {
 // What `dot` has summed in each lane, times FACTOR.
 template <int FACTOR>
 INLINE Ints summed(Words acc) {
-#if defined(VNNI)
+#if defined(QUAD_DOT)
     return Ints(acc) * FACTOR;
 #elif defined(AVX512)
     return Ints(_mm512_madd_epi16(__m512i(acc), _mm512_set1_epi16(FACTOR)));
@@ -56,15 +65,15 @@ INLINE Words codes_of(Words nibbles) {
 #ifndef VBMI
     nibbles &= 0x0f0f0f0f;
 #endif
-#if defined(AVX2) || defined(AVX512)
-    const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
-#endif
+    const VectorOf<uint8_t, 16>::type table = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 #if defined(VBMI)
-    return Words(_mm512_permutexvar_epi8(__m512i(nibbles), _mm512_broadcast_i32x4(table)));
+    return Words(_mm512_permutexvar_epi8(__m512i(nibbles), _mm512_broadcast_i32x4(__m128i(table))));
 #elif defined(AVX512)
-    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), __m512i(nibbles)));
+    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(nibbles)));
 #elif defined(AVX2)
-    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(nibbles)));
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(nibbles)));
+#elif defined(__aarch64__)
+    return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(nibbles)));
 #else
     const Bytes size = Bytes(nibbles) & 7, negative = Bytes(nibbles) > 7;
     const Bytes doubled = size + ((size - 4) & (size > 4)) + (2 & (size == 7));
@@ -137,7 +146,7 @@ struct Digits {
         Ints sums = {};
         UNROLLED for (int part = 0; part < PARTS; part++) sums += values[part];
         sums = -OFFSET * joined<LANES - 1 - 2>(sums, [](Ints a, Ints b) { return a + b; });  // A half of each quad.
-#ifdef VNNI
+#ifdef QUAD_DOT
         start = sums[0] + sums[2];
 #else
         start = uint16_t(sums[0]) | uint32_t(sums[2]) << 16;

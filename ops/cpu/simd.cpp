@@ -3,9 +3,14 @@
 // The compiler is told to fuse and reorder nothing, so each sum runs in the order that is written here and a lane's
 // result cannot depend on the tile around it. A row's last, partial vector takes the same steps as the others.
 
+#include <pthread.h>
+
+#include <atomic>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <ctime>
+#include <new>
 #include <utility>
 #if defined(AVX2) || defined(AVX512)
 #include <immintrin.h>
@@ -54,11 +59,22 @@ template <class V>
 INLINE V in_register(V value) {
 #if defined(AVX2) || (defined(AVX512) && defined(__AVX512F__))
     asm("" : "+v"(value));
+#elif defined(__aarch64__)
+    asm("" : "+w"(value));
 #endif
     return value;
 }
 
 INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }  // Into L2.
+
+// One turn of a spin-wait.
+INLINE void relax() {
+#if defined(__x86_64__)
+    asm volatile("pause");
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+}
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }

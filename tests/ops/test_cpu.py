@@ -1,8 +1,13 @@
 import functools
 import itertools
+import os
 import shutil
+import signal
+import struct
 import subprocess
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -314,6 +319,120 @@ def test_what_a_kernel_would_misread_is_refused():
 def test_the_forms_for_newer_processors_compile(flags):
     command = [build._compiler(), *build.FLAGS, *flags, "-O0", "-S", "-o", "-", "-x", "c++", "-"]
     assert "vpdpbusd" in subprocess.run(command, input=build.source(), capture_output=True, text=True).stdout
+
+
+# Runs one kernel on a copy of memory: the count and the places of its pointers, its arguments, and its tensors.
+DRIVER = """
+#include <cstdio>
+int main(int, char** names) {
+    static int64_t words[1 << 20];
+    const size_t size = fread(words, 1, sizeof words, stdin);
+    for (int64_t at = 1; at <= *words; at++) words[words[at]] += int64_t(words);
+    const bool done = (strcmp(names[1], "packed") ? experts : packed)(words + 1 + *words);
+    return !done || fwrite(words, 1, size, stdout) != size;
+}
+"""
+
+
+def run_elsewhere(command, name, tensors, sizes, *reals):
+    """As `cpu.run`, on three threads of a program that ends in DRIVER."""
+    storages = [torch.empty(0).byte().set_(x.untyped_storage()) for x in tensors if x is not None]
+    words, pointers, first = [3], [], 1 + len(storages)
+    header = 8 * (first + 1 + 2 * len(tensors) + len(sizes) + len(reals))
+    places = list(itertools.accumulate((-(-len(x) // 8) * 8 for x in storages), initial=header))
+    for x in tensors:
+        if x is None:
+            words += 0, 0
+        else:
+            pointers.append(first + len(words))
+            words += places[len(pointers) - 1] + x.storage_offset() * x.element_size(), cpu.CODES[x.dtype]
+    words = len(pointers), *pointers, *words, *sizes
+    memory = struct.pack(f"{len(words)}q{len(reals)}d", *words, *reals)
+    memory += b"".join(x.numpy().tobytes() + bytes(-len(x) % 8) for x in storages)
+    memory = bytearray(subprocess.run([*command, name], input=memory, capture_output=True, check=True).stdout)
+    for x, place in zip(storages, places, strict=False):
+        x.copy_(torch.frombuffer(memory, dtype=torch.uint8, offset=place, count=len(x)))
+
+
+@pytest.mark.skipif(not HAS_AVX2, reason="compares with x86")
+@pytest.mark.parametrize(("flags", "core"), [(build.NEON_DOT, "cortex-a76"), ((), "cortex-a72")], ids=["dot", "plain"])
+def test_neon_gives_the_bits_of_x86(tmp_path, monkeypatch, flags, core):
+    compiler, emulator = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
+    if not (compiler and emulator):
+        pytest.skip("needs aarch64-linux-gnu-g++ and qemu-aarch64")
+    program, flags = tmp_path / "kernels", [flag for flag in (*build.FLAGS, *flags) if flag != "-shared"]
+    command = [compiler, *flags, "-static", "-save-temps", "-o", program, "-x", "c++", "-"]
+    subprocess.run(command, input=build.source() + DRIVER, text=True, check=True, cwd=tmp_path)
+    instructions = set(next(tmp_path.glob("*.s")).read_text().split())
+    assert "tbl" in instructions and ("sdot" in instructions) == (core == "cortex-a76")
+
+    chosen, calls = torch.tensor([0, 1, 1, 3, 3, 3, *[4] * 67]), []
+    for n, k, terms in (130, 96, 1), (113, 64, 2), (64, 2880, 1), (3, 32, 2):
+        x, layer = torch.randn(len(chosen), k) * torch.randn(k).exp(), projection(5, n, k, 1, torch.float32)
+        x[1], x[2], x[3], layer.blocks[1, 0], layer.blocks[1, 1] = 32640, -32513, 1e30, 0x77, 0xFF  # The largest sums.
+        calls.append(functools.partial(on_cpu.product, x, None, chosen, layer, terms))
+    calls += [functools.partial(on_cpu.forward, *routed(dtype, tokens)) for dtype in cpu.DTYPES for tokens in (1, 70)]
+    native = [call() for call in calls]
+    monkeypatch.setattr(on_cpu, "run", functools.partial(run_elsewhere, [emulator, "-cpu", core, program]))
+    for call, expected in zip(calls, native, strict=True):
+        assert torch.equal(call(), expected)
+
+
+def test_callers_on_several_threads_share_the_workers(kernels):
+    x, weight = torch.randn(40, 256), torch.randn(500, 256)
+    expected = cpu.linear(x, weight, None)
+
+    def agrees(threads):
+        torch.set_num_threads(threads)
+        return all(torch.equal(cpu.linear(x, weight, None), expected) for _ in range(30))
+
+    with ThreadPoolExecutor(3) as callers:
+        assert all(callers.map(agrees, (2, 3, 3, 5, 2, 2)))
+
+
+# The worker is held in a signal handler, as if another program had its core. An OpenMP region would never end.
+STALLED_WORKER = """
+#include <signal.h>
+#include <unistd.h>
+int main() {
+    alarm(60);
+    static std::atomic<int> done, stalled;
+    static std::atomic<pthread_t> worker;
+    const pthread_t caller = pthread_self();
+    auto share = [](auto task) { Kernel{2}.parallel(100, LEAST_SHARED_WORK, 0, [&](int64_t, Floats*) { task(); }); };
+    while (!worker) share([&] { pthread_self() == caller ? void(usleep(100)) : void(worker = pthread_self()); });
+    signal(SIGUSR1, [](int) { for (stalled = 1;;) pause(); });
+    while (!pool.posted->sleepers) usleep(100);
+    pthread_mutex_lock(&pool.posted->mutex);
+    pthread_kill(worker, SIGUSR1);
+    while (!stalled) usleep(100);
+    pthread_mutex_unlock(&pool.posted->mutex);
+    for (int kernel = 0; kernel < 3; kernel++) share([] { done++; });
+    return done != 300;
+}
+"""
+
+
+def test_a_kernel_does_not_wait_for_a_worker_that_has_no_core(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "FILES", ("simd", "threads"))
+    command = [build._compiler(), "-std=c++17", "-pthread", "-o", tmp_path / "program", "-x", "c++", "-"]
+    subprocess.run(command, input=build.source() + STALLED_WORKER, text=True, check=True)
+    assert subprocess.run([tmp_path / "program"]).returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists threads in /proc")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_starts_its_own_workers(kernels):
+    x, weight = torch.randn(4, 256), torch.randn(500, 256)
+    torch.set_num_threads(2)
+    expected = cpu.linear(x, weight, None).tolist()
+    if not (child := os.fork()):
+        try:
+            signal.alarm(60)
+            os._exit(cpu.linear(x, weight, None).tolist() != expected or len(os.listdir("/proc/self/task")) != 2)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.fixture
