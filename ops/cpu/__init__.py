@@ -18,7 +18,8 @@ from torch import Tensor
 from . import build
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-CODES = {dtype: code for code, dtype in enumerate((*DTYPES, torch.int8, torch.uint8, torch.int64))}
+CODES = {dtype: code for code, dtype in enumerate((*DTYPES, torch.int8, torch.uint8, torch.int64, torch.int32))}
+Tensors = tuple[Tensor | None, ...]
 _wanted = contextvars.ContextVar("wanted", default=True)
 
 
@@ -80,7 +81,7 @@ def floats(x: Tensor) -> Tensor:
     return x.float().contiguous()
 
 
-def run(name: str, tensors: tuple[Tensor | None, ...], sizes: tuple[int, ...], *reals: float) -> None:
+def run(name: str, tensors: Tensors, sizes: tuple[int, ...], *reals: float) -> None:
     """Fills the fields of the kernel's struct in order, which is much quicker than ctypes' conversion of arguments."""
     words = [torch.get_num_threads()]
     for tensor in tensors:
@@ -153,13 +154,9 @@ def _by_query(bounds: Tensor, shape: tuple[int, int]) -> Tensor:
     return (bounds if bounds.shape == shape else bounds.expand(shape)).long().contiguous()
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, start: Tensor, end: Tensor, out: Tensor
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, out: Tensor, seen: Tensors, paging: tuple[int, ...]
 ) -> None:
-    """`sink_attention` for what `Mask.ranges` gives, where `serves_attention`. `out` lies as [B, L, H, D].
-
-    A query's bits depend on the keys that it sees and on their order, but not on where they lie.
-    """
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     matched = k.shape == v.shape == (batch, kv_heads, keys, size) and kv_heads and heads % kv_heads == 0
     laid = out.is_contiguous() and out.shape[:2] == (batch, queries) and out.numel() == q.numel()
@@ -168,6 +165,42 @@ def attention(
     if not (matched and laid and typed and sinks.shape == (heads,)):
         raise _refusal("attention", q=q, k=k, v=v, sinks=sinks, out=out)
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    tensors = q, k, v, floats(sinks), _by_query(start, (batch, queries)), _by_query(end, (batch, queries)), out
+    sizes = batch, queries, keys, kv_heads, heads // kv_heads, size, *paging
     strides = *q.stride()[:3], *k.stride()[:3], *v.stride()[:3]
-    run("attention", tensors, (batch, queries, keys, kv_heads, heads // kv_heads, size, *strides), scale)
+    run("attention", (q, k, v, floats(sinks), out, *seen), sizes + strides, scale)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float, start: Tensor, end: Tensor, out: Tensor
+) -> None:
+    """`sink_attention` for what `Mask.ranges` gives, where `serves_attention`. `out` lies as [B, L, H, D].
+
+    A query's bits depend on the keys that it sees and on their order, but not on where they lie.
+    """
+    bounds = (_by_query(bound, (q.shape[0], q.shape[2])) for bound in (start, end))
+    _attend(q, k, v, sinks, scale, out, (*bounds, None, None, None, None), (0,) * 5)
+
+
+def paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor,
+    scale: float,
+    table: Tensor,
+    window: int | None,
+    keys: Tensor,
+    values: Tensor,
+    block_table: Tensor,
+    stores: bool,
+) -> Tensor:
+    """`_paged_attention` with a cache, where `serves_attention`. It reads the pages in place, to `attention`'s bits."""
+    (batch, heads, queries, size), shape, strides = q.shape, keys.shape, keys.stride()
+    paged = values.shape == shape and values.stride() == strides and (shape[0], shape[2]) == (k.shape[1], size)
+    paged = paged and strides[1:] == (size, 1) and keys.dtype == values.dtype == k.dtype and k.shape[2] == queries
+    if not (paged and table.shape == (batch * queries, 6)):
+        raise _refusal("paged_attention", q=q, k=k, table=table, keys=keys, values=values)
+    out = q.new_empty((batch, queries, heads, size))
+    seen = None, None, table.long().contiguous(), keys, values, block_table.int().contiguous()
+    _attend(q, k, v, sinks, scale, out, seen, (window or 0, stores, shape[1], block_table.numel(), strides[0]))
+    return out.transpose(1, 2)

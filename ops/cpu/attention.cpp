@@ -11,6 +11,28 @@ constexpr int TILE_VECTORS = 3;  // Of lanes in a task, unless one holds them al
 
 struct Strides {
     int64_t batch, head, position;
+
+    // Positions run on from one row of `length` to the next.
+    int64_t place(int64_t at_head, int64_t at, int64_t length) const {
+        return at / length * batch + at_head * head + at % length * position;
+    }
+};
+
+// As in ops/attention/table.py.
+constexpr int PAGE_COLUMNS = 16;
+struct Entry {
+    int64_t row, first, past, count, origin, stop;
+};
+
+// Its queries are `count` tokens from `token` on. Its columns before `past` lie in the pages that the block table lists
+// from `row` on, and the others in k and v from `key` on.
+struct Sequence {
+    int64_t token, count, key, past = 0, row = 0;
+};
+
+struct Task {
+    Sequence sequence;
+    int64_t kv_head, top;  // `top` is its first row of the KV head's [queries, group].
 };
 
 // The keys that each lane sees. The lanes that have no query see none.
@@ -48,24 +70,60 @@ INLINE void add_products(const Floats* lanes, int64_t steps, const float* number
 
 // q is [batch, kv_heads * group, queries, size] and k and v are [batch, kv_heads, keys, size], each with its strides.
 // out is [batch, queries, kv_heads * group, size]. A query sees the keys from `starts` to before `ends`, which are
-// [batch, queries].
+// [batch, queries]. Or else a `table` has an `Entry` for each query, and the earlier keys lie in `old_k` and `old_v`,
+// which are [kv_heads, slots, size]. A `window` of 0 is none.
 struct Attention : Kernel {
-    Array q, k, v, sinks, starts, ends, out;
-    int64_t batch, queries, keys, kv_heads, group, size;
+    Array q, k, v, sinks, out, starts, ends, table, old_k, old_v, block_table;
+    int64_t batch, queries, keys, kv_heads, group, size, window, stores, slots, listed_pages, old_head_stride;
     Strides q_strides, k_strides, v_strides;
     double scale;
 
-    int64_t start_of(int64_t token) const { return min(max(starts.integer(token), 0), keys); }
-    int64_t end_of(int64_t token) const { return min(max(ends.integer(token), 0), keys); }
+    const Entry& entry(int64_t token) const { return ((Entry*)table.data)[token]; }
     int64_t padded_size() const { return ceil_div(size, 16) * 16; }
 
+    // The first column that a query sees, and one past the last.
+    std::pair<int64_t, int64_t> range(const Sequence& sequence, int64_t query) const {
+        const int64_t token = sequence.token + query, after = sequence.past + query + 1;
+        if (!table.data) return {min(max(starts.integer(token), 0), keys), min(max(ends.integer(token), 0), keys)};
+        return {max(entry(token).origin, window ? max(after - window, 0) : 0), min(entry(token).stop, after)};
+    }
+
+    // Negative if the column has no page.
+    int64_t slot_of(const Sequence& sequence, int64_t column) const {
+        const uint64_t at = sequence.row + column / PAGE_COLUMNS;
+        const int64_t page = at < uint64_t(listed_pages) ? ((int32_t*)block_table.data)[at] : -1;
+        return page < slots / PAGE_COLUMNS ? page * PAGE_COLUMNS + column % PAGE_COLUMNS : -1;
+    }
+
+    void store_new(const Sequence& sequence, int64_t query) const {
+        const int64_t slot = slot_of(sequence, sequence.past + query), at = sequence.key + query;
+        for (int64_t head = 0; head < kv_heads && slot >= 0; head++) {
+            const int64_t place = head * old_head_stride + slot * size, bytes = size * size_of(k.dtype);
+            std::memcpy(old_k.at(place), k.at(k_strides.place(head, at, keys)), bytes);
+            std::memcpy(old_v.at(place), v.at(v_strides.place(head, at, keys)), bytes);
+        }
+    }
+
     // Widens up to KEYS keys or values, and says how many.
-    int64_t widen(const Array& cache, int64_t place, int64_t stride, int64_t key, int64_t end, Floats* to) const {
-        const int64_t count = min(KEYS, end - key), width = padded_size();
-        if (stride == width && size == width)
-            cache.read(place + key * stride, count * width, to);
-        else
-            for (int64_t at = 0; at < count; at++) cache.read(place + (key + at) * stride, size, to + at * width / LANES);
+    int64_t widen(const Task& task, bool values, int64_t key, int64_t end, Floats* to) const {
+        const Sequence& sequence = task.sequence;
+        const int64_t count = min(KEYS, end - key), width = padded_size(), head = task.kv_head;
+        for (int64_t last = key + count, run; key < last; key += run, to += run * width / LANES) {
+            const bool is_old = key < sequence.past;
+            const Strides& strides = values ? v_strides : k_strides;
+            const Array& from = is_old ? (values ? old_v : old_k) : (values ? v : k);
+            const int64_t at = sequence.key + key - sequence.past, stride = is_old ? size : strides.position;
+            const int64_t slot = is_old ? slot_of(sequence, key) : 0;
+            run = is_old ? min(sequence.past - key, PAGE_COLUMNS - key % PAGE_COLUMNS) : keys - at % keys;
+            run = min(run, last - key);  // Keys that lie one stride apart.
+            const int64_t place = is_old ? head * old_head_stride + slot * size : strides.place(head, at, keys);
+            if (slot < 0)
+                std::memset(to, 0, run * width * sizeof(float));
+            else if (stride == width && size == width)
+                from.read(place, run * width, to);
+            else
+                for (int64_t n = 0; n < run; n++) from.read(place + n * stride, size, to + n * width / LANES);
+        }
         return count;
     }
 
@@ -88,21 +146,21 @@ struct Attention : Kernel {
         }
     }
 
-    // The rows from `top`, of a KV head's [queries, group].
     template <int VECTORS>
-    void tile(int64_t sequence, int64_t kv_head, int64_t top, Floats* scratch) const {
+    void tile(const Task& task, Floats* scratch) const {
         constexpr int ROWS = VECTORS * LANES;
-        const int64_t rows = min(ROWS, queries * group - top), width = padded_size();
+        const auto& [sequence, kv_head, top] = task;
+        const int64_t rows = min(ROWS, sequence.count * group - top), width = padded_size();
         Floats *lanes = scratch, *wide = lanes + width * VECTORS, *scores = wide + KEYS * width / LANES;
         Floats sink[VECTORS] = {}, row_sums[VECTORS];
         float *const by_lane = (float*)lanes, *const numbers = (float*)wide;
         Ranges<VECTORS> ranges;
-        int64_t first = keys, last = 0, all_from = 0, all_to = keys;  // What any row sees, and what all do.
+        int64_t first = INT32_MAX, last = 0, all_from = 0, all_to = INT32_MAX;  // What any row sees, and what all do.
         std::memset(lanes, 0, (scores - lanes) * sizeof(Floats));
         for (int64_t row = 0; row < rows; row++) {
             const int64_t query = (top + row) / group, head = kv_head * group + (top + row) % group;
-            const int64_t start = start_of(sequence * queries + query), end = end_of(sequence * queries + query);
-            q.read(sequence * q_strides.batch + head * q_strides.head + query * q_strides.position, size, wide);
+            const auto [start, end] = range(sequence, query);
+            q.read(q_strides.place(head, sequence.token + query, queries), size, wide);
             for (int64_t at = 0; at < size; at++) by_lane[at * ROWS + row] = numbers[at];
             ((float*)sink)[row] = sinks.number(head);
             if (start >= end) continue;
@@ -111,9 +169,8 @@ struct Attention : Kernel {
         }
 
         auto always = [](int, int64_t) { return true; };
-        const int64_t k_place = sequence * k_strides.batch + kv_head * k_strides.head;
         for (int64_t key = first; key < last; key += KEYS) {
-            const int64_t count = widen(k, k_place, k_strides.position, key, last, wide);
+            const int64_t count = widen(task, false, key, last, wide);
             Floats* some = scores + (key - first) * VECTORS;
             std::memset(some, 0, KEYS * VECTORS * sizeof(Floats));
             add_products<VECTORS>(lanes, size, numbers, 1, width, count, some, always);
@@ -121,10 +178,9 @@ struct Attention : Kernel {
         softmax(scores, first, last, ranges, sink, row_sums);
 
         std::memset(lanes, 0, width * VECTORS * sizeof(Floats));
-        const int64_t v_place = sequence * v_strides.batch + kv_head * v_strides.head;
         for (int64_t key = first, count; key < last; key += count) {
             const bool shared = all_from <= key && key < all_to;
-            count = widen(v, v_place, v_strides.position, key, shared ? all_to : key < all_from ? all_from : last, wide);
+            count = widen(task, true, key, shared ? all_to : key < all_from ? all_from : last, wide);
             const Floats* weights = scores + (key - first) * VECTORS;
             auto seen = [&](int at, int64_t step) { return ranges.sees(at, key + step); };  // Zero times NaN is NaN.
             if (shared)
@@ -139,28 +195,44 @@ struct Attention : Kernel {
                 acc = ranges.start[at] < ranges.end[at] ? acc / row_sums[at] : Floats{};
             }
         for (int64_t row = 0; row < rows; row++) {
-            const int64_t token = sequence * queries + (top + row) / group;
+            const int64_t token = sequence.token + (top + row) / group;
             for (int64_t at = 0; at < size; at++) numbers[at] = by_lane[at * ROWS + row];
             out.write(((token * kv_heads + kv_head) * group + (top + row) % group) * size, size, wide);
         }
     }
 
+    Sequence sequence_at(int64_t token) const {
+        if (!table.data) return {token, queries, token / queries * keys};
+        int64_t end = token + 1;
+        while (end < batch * queries && entry(end).first != end) end++;
+        return {token, end - token, token, entry(token).past, entry(token).row};
+    }
+
     bool run() const {
-        int64_t first = keys, last = 0, seen = 0;
-        for (int64_t token = 0; token < batch * queries; token++) {
-            first = min(first, start_of(token)), last = max(last, end_of(token));
-            seen += max(end_of(token) - start_of(token), 0);
+        constexpr int ROWS = TILE_VECTORS * LANES;
+        const int64_t tokens = batch * queries, width = padded_size();
+        const Scratch<Task> tasks(kv_heads * ((table.data ? tokens : batch) + tokens * group / ROWS));
+        if (!tasks.data) return false;
+        int64_t count = 0, span = 0, seen = 0, vectors = 1;
+        for (int64_t token = 0; token < tokens;) {
+            const Sequence sequence = sequence_at(token);
+            int64_t first = INT32_MAX, last = 0;
+            for (int64_t query = 0; query < sequence.count; query++, token++) {
+                const auto [start, end] = range(sequence, query);
+                first = min(first, start), last = max(last, end), seen += max(end - start, 0);
+                if (stores && query < entry(token).count) store_new(sequence, query);
+            }
+            span = max(span, last - first), vectors = sequence.count * group > LANES ? TILE_VECTORS : vectors;
+            for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
+                for (int64_t top = 0; top < sequence.count * group; top += ROWS)
+                    tasks.data[count++] = {sequence, kv_head, top};
         }
-        const int64_t rows = queries * group, vectors = rows <= LANES ? 1 : TILE_VECTORS, width = padded_size();
-        const int64_t tiles = ceil_div(rows, vectors * LANES);
-        const int64_t scratch = (width + max(last - first, 0) + KEYS) * vectors + KEYS * width / LANES;
-        auto body = [&](int64_t task, Floats* memory) {
-            const int64_t sequence = task / tiles / kv_heads, kv_head = task / tiles % kv_heads;
-            const int64_t top = task % tiles * vectors * LANES;
-            rows - top <= LANES ? tile<1>(sequence, kv_head, top, memory)
-                                : tile<TILE_VECTORS>(sequence, kv_head, top, memory);
+        auto body = [&](int64_t at, Floats* memory) {
+            const Task& task = tasks.data[at];
+            task.sequence.count * group - task.top <= LANES ? tile<1>(task, memory) : tile<TILE_VECTORS>(task, memory);
         };
-        return parallel(batch * kv_heads * tiles, 2 * seen * kv_heads * group * size, scratch, body);
+        const int64_t scratch = (width + span + KEYS) * vectors + KEYS * width / LANES;
+        return parallel(count, 2 * seen * kv_heads * group * size, scratch, body);
     }
 };
 

@@ -2,9 +2,11 @@
 
 namespace {
 
-enum Dtype : int64_t { BF16, FP16, FP32, INT8, UINT8, INT64 };  // As `CODES` in __init__.py.
+enum Dtype : int64_t { BF16, FP16, FP32, INT8, UINT8, INT64, INT32 };  // As `CODES` in __init__.py.
 
-constexpr int size_of(Dtype dtype) { return dtype == FP32 ? 4 : dtype == INT64 ? 8 : dtype <= FP16 ? 2 : 1; }
+constexpr int size_of(Dtype dtype) {
+    return dtype == FP32 || dtype == INT32 ? 4 : dtype == INT64 ? 8 : dtype <= FP16 ? 2 : 1;
+}
 
 using Halves = VectorOf<uint16_t>::type;
 

@@ -211,6 +211,36 @@ def test_a_query_depends_only_on_the_keys_it_sees(kernels, dtype, heads, size, w
         assert torch.equal(some[0], whole[row, :, first:last])
 
 
+@each_dtype
+@pytest.mark.parametrize(("heads", "size", "window", "batch"), [(16, 64, None, 1), (6, 21, 20, 1), (2, 16, 3, 9)])
+def test_paged_attention_gives_the_bits_of_contiguous_keys(kernels, dtype, heads, size, window, batch):
+    # Each sequence's past, its new tokens, how many of them the cache keeps, its origin and its stop.
+    sequences = (0, 19, 19, 0, 99), (47, 1, 1, 0, 99), (32, 1, 0, 5, 99), (21, 30, 28, 17, 45), (5, 3, 3, 7, 99)
+    block_table, sinks = torch.randperm(20).int(), torch.randn(heads)
+    slots = (block_table[:, None] * 16 + torch.arange(16)).view(5, 64)
+    cache = torch.full((2, 2, 330, size), torch.nan, dtype=dtype)[:, :, :320]
+    after, table, new, expected = cache.clone(), [], [], []
+    for row, (past, count, kept, origin, stop) in enumerate(sequences):
+        q, kv = torch.randn(1, heads, count, size).to(dtype), torch.randn(2, 2, past + count, size).to(dtype)
+        cache[:, :, slots[row, :past]] = kv[:, :, :past]
+        after[:, :, slots[row, : past + kept]] = kv[:, :, : past + kept]
+        table += [[4 * row, len(table), past, kept, origin, stop]] * count
+        start, end = Mask(True, window).ranges(q, kv)
+        expected.append(attend(q, *kv[:, None], sinks, start.clamp(min=origin), end.clamp(max=stop)).to(dtype))
+        new.append((q, *kv[:, None, :, past:]))
+
+    def in_rows(parts):
+        return torch.cat(parts, 2)[0].unflatten(1, (batch, -1)).transpose(0, 1).contiguous()
+
+    if window:  # Pages that have left the window are gone.
+        block_table[4] = -1
+    torch.set_num_threads(3)
+    for stores, stored in (False, cache.clone()), (True, after):
+        arguments = sinks, 0.2, torch.tensor(table), window, *cache, block_table, stores
+        assert torch.equal(cpu.paged_attention(*map(in_rows, zip(*new, strict=True)), *arguments), in_rows(expected))
+        torch.testing.assert_close(cache, stored, atol=0, rtol=0, equal_nan=True)
+
+
 def projection(experts, n, k, gain, dtype):
     weight = packed(experts, n, k, gain, dtype, "cpu")
     return Projection(weight.blocks, weight.scales, torch.randn(experts, n).to(dtype) / 8)
@@ -308,6 +338,7 @@ def test_what_a_kernel_would_misread_is_refused():
         lambda: cpu.rotate(x[None], x[None, :1, :2], x[None, :1, :2]),
         lambda: cpu.top_k_softmax(x, 9),
         lambda: cpu.attention(q, q, q, x[:, 0], 1.0, ends, ends, torch.empty_like(q)),
+        lambda: cpu.paged_attention(q, q, q, x[:, 0], 1.0, ends, None, q[0], q[0], ends[0], True),
         lambda: on_cpu.forward(rows[0][:, :64], *rows[1:], experts),
     ):
         with pytest.raises((ValueError, TypeError)):
