@@ -9,7 +9,7 @@ constexpr int DENSE_BAND = 48, DENSE_GROUP = 96;  // A task's outputs, whose wei
 constexpr int TILE_ROWS = 6;
 constexpr int SLICE = 18 * 1024 / sizeof(Floats);  // Vectors of a tile's inputs that stay in L1.
 constexpr int DENSE_CHUNK = 4 * DENSE_GROUP;       // Rows that are widened at a time.
-constexpr int AHEAD = LANES == 16 ? 1280 : 2048;   // Bytes between a weight's prefetch and its use.
+constexpr int AHEAD = LANES == 16 ? 1024 : 2048;   // Bytes between a weight's prefetch and its use.
 
 // As many as give the sums three quarters of the registers. Memory is no faster for more than four streams.
 constexpr int tile_outputs(int rows) { return rows <= 3 || LANES == 16 ? 4 : 2; }
@@ -59,7 +59,7 @@ void multiply(const Slice& slice) {
         const Floats* x = slice.x;
         for (int64_t at = 0; at < end; at += Format::BYTES) {
             if constexpr (STREAMS) {
-                UNROLLED for (int n = 0; n < OUTPUTS; n++) prefetch(from[n] + at + AHEAD);
+                UNROLLED for (int n = 0; n < OUTPUTS; n++) prefetch_to_l1(from[n] + at + AHEAD);
             } else {
                 prefetch(next_inputs += ROWS * sizeof(Floats) / APART);
             }

@@ -223,11 +223,18 @@ struct Strip {
         UNROLLED for (int n = 0; n < PANELS; n++) to[n] = powers(scales + block * block_stride + n * LANES);
     }
 
-    // A block's share of the next strip, in the order of memory. Each block's scales are on another page.
-    INLINE void look_ahead(int64_t block) const {
-        constexpr int BYTES = STRIP * BLOCK_BYTES;
-        UNROLLED for (int at = 0; at < BYTES; at += LINE) prefetch(weight + (blocks + block) * BYTES + at);
-        prefetch(scales + block * block_stride + STRIP + LINE);
+    // Fetches a block's share of what is read next, a little at each quad, since a burst stalls the products.
+    // The next strip comes from memory as up to four streams, which is quicker than one. This strip's outputs are too
+    // many streams for the processor to follow, so they take turns to be brought to L1, as do the scales.
+    INLINE void look_ahead(int64_t block, int quad) const {
+        constexpr int LINES = STRIP * BLOCK_BYTES / LINE, RUN = LINES > 4 ? LINES / 4 : 1, TURNS = LINE / BLOCK_BYTES;
+        if (quad % (QUADS / LINES)) return;
+        const int line = quad / (QUADS / LINES);
+        const int64_t stride = blocks * BLOCK_BYTES, turn = block & (TURNS - 1);
+        prefetch(weight + STRIP * stride + ((line / RUN * blocks + block) * RUN + line % RUN) * LINE);
+        prefetch_to_l1(weight + (turn * LINES + line) * stride + (block - turn) * BLOCK_BYTES + 2 * LINE);
+        if (line == 0) prefetch(scales + block * block_stride + STRIP + LINE);
+        if (line == 1) prefetch_to_l1(scales + (block + TURNS) * block_stride);
     }
 };
 
@@ -237,11 +244,14 @@ void multiply_one(const Strip strip, const Block* x, Floats* to) {
     Panel now[PANELS], next[PANELS];
     UNROLLED for (int n = 0; n < PANELS; n++) next[n] = strip.panel(n, 0);
     for (int64_t block = 0; block < strip.blocks; block++) {
-        strip.look_ahead(block);
         UNROLLED for (int n = 0; n < PANELS; n++)
             now[n] = next[n], next[n] = strip.panel(n, min(block + 1, strip.blocks - 1));
         strip.read_scales(block, scales);
-        add_block(x[block], [&](int n, int quad) { return now[n].codes(quad); }, scales, acc);
+        auto codes = [&](int n, int quad) __attribute__((always_inline)) {
+            if (!n) strip.look_ahead(block, quad);
+            return now[n].codes(quad);
+        };
+        add_block(x[block], codes, scales, acc);
     }
     UNROLLED for (int n = 0; n < PANELS; n++) to[n] = acc[n];
 }
@@ -251,7 +261,7 @@ void multiply_many(const Strip strip, const Block* x, int64_t rows, Floats* acc)
     for (int64_t block = 0; block < strip.blocks; block++) {
         Words codes[PANELS][QUADS];
         Floats scales[PANELS];
-        strip.look_ahead(block);
+        UNROLLED for (int quad = 0; quad < QUADS; quad++) strip.look_ahead(block, quad);
         UNROLLED for (int n = 0; n < PANELS; n++) {
             const Panel panel = strip.panel(n, block);
             UNROLLED for (int quad = 0; quad < QUADS; quad++) codes[n][quad] = panel.codes(quad);

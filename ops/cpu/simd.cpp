@@ -66,6 +66,7 @@ INLINE V in_register(V value) {
 }
 
 INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }  // Into L2.
+INLINE void prefetch_to_l1(const void* line) { __builtin_prefetch(line, 0, 3); }
 
 // One turn of a spin-wait.
 INLINE void relax() {
