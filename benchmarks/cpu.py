@@ -1,7 +1,8 @@
 """The 20b on a CPU at batch 1, beside llama.cpp on the same weights, and beside the rate at which memory is read.
 
 llama.cpp needs the `gguf` package, and a `llama-bench` on PATH that was built for this processor, as cmake builds it by
-default. A packaged one may have no vector instructions. The files take 28 GB of the temporary folder.
+default. A packaged one may have no vector instructions. The files take 28 GB of the temporary folder. `--quick` takes a
+sixth of the layers and of the vocabulary, and each row gives its layers.
 """
 
 import functools
@@ -12,10 +13,12 @@ import multiprocessing
 import resource
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +34,8 @@ from . import models
 from .harness import GIB, OURS, Run, Skip, require_memory, wall_seconds
 
 CPU, PEER = torch.device("cpu"), "llama.cpp"
-PROMPT, NEW_TOKENS, ROUNDS = 256, 32, 3
-PREFILL, DECODE = f"prefill of {PROMPT}", "decode"
+PROMPT, NEW_TOKENS, ROUNDS = 256, 32, 5
+PREFILL, DECODE, BUSY = f"prefill of {PROMPT}", "decode", "decode, a core busy"
 QUICK = {"num_hidden_layers": 4, "vocab_size": 33536}  # A sixth of each, so that the head keeps its share of the time.
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output", "model.layers": "blk",
@@ -139,6 +142,18 @@ def _read_rate() -> float:
     return values.nbytes / wall_seconds(values.sum, CPU, 15)
 
 
+@contextmanager
+def _busy_core() -> Iterator[None]:
+    """Another program computes meanwhile, on whichever core the system gives it. It ends with its parent."""
+    program = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: sum(range(10**6))"
+    with subprocess.Popen([sys.executable, "-S", "-c", program], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout and other.stdout.readline()
+            yield
+        finally:
+            other.kill()
+
+
 def _ours(folder: Path, threads: int) -> Figures:
     """As llama-bench does it: random tokens, a warm-up, and decode from an empty context."""
     torch.set_num_threads(threads)
@@ -154,9 +169,15 @@ def _ours(folder: Path, threads: int) -> Figures:
     seconds(PROMPT, 2)
     prefill = seconds(PROMPT, 1)
     seconds(1, 4)
-    decode = seconds(1, NEW_TOKENS)
+    decode = NEW_TOKENS / seconds(1, NEW_TOKENS)
+    with _busy_core():
+        busy = NEW_TOKENS / seconds(1, NEW_TOKENS)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB
-    return {PREFILL: {"tok/s": PROMPT / prefill}, DECODE: {"tok/s": NEW_TOKENS / decode, "GiB resident": resident}}
+    return {
+        PREFILL: {"tok/s": PROMPT / prefill},
+        DECODE: {"tok/s": decode, "GiB resident": resident},
+        BUSY: {"tok/s": busy},
+    }
 
 
 def _peer_command() -> list[str]:
@@ -168,17 +189,25 @@ def _peer_command() -> list[str]:
     return [program, "-ngl", "0", *(["--load-mode", "none"] if "--load-mode" in usage else ["--mmap", "0"])]
 
 
-def _peer(command: list[str], folder: Path, threads: int) -> Figures:
-    settings = {"-m": folder / "model.gguf", "-t": threads, "-p": PROMPT, "-n": NEW_TOKENS, "-r": 1, "-o": "json"}
+def _llama_bench(command: list[str], folder: Path, threads: int, prompt: int) -> list[dict[str, float]]:
+    """The figures for a prompt, unless that is 0, and then for decoding."""
+    settings = {"-m": folder / "model.gguf", "-t": threads, "-p": prompt, "-n": NEW_TOKENS, "-r": 1, "-o": "json"}
     arguments = [str(word) for pair in settings.items() for word in pair]
     done = subprocess.run([*command, *arguments], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"llama-bench ended with {done.returncode}: {done.stderr.strip().rpartition(chr(10))[2]}")
-    return {PREFILL if row["n_prompt"] else DECODE: {"tok/s": row["avg_ts"]} for row in json.loads(done.stdout)}
+    return [{"tok/s": row["avg_ts"]} for row in json.loads(done.stdout)]
+
+
+def _peer(command: list[str], folder: Path, threads: int) -> Figures:
+    quiet = _llama_bench(command, folder, threads, PROMPT)
+    with _busy_core():
+        busy = _llama_bench(command, folder, threads, 0)
+    return dict(zip((PREFILL, DECODE, BUSY), quiet + busy, strict=True))
 
 
 def _compare(run: Run, folder: Path, command: list[str] | None) -> None:
-    """A shared machine's speed drifts, so the contenders alternate, and each ratio is taken within a round."""
+    """A shared machine's speed drifts, so the contenders alternate. Each ratio is of two medians."""
     threads, size = torch.get_num_threads(), _bytes_per_token(folder)
     samples: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     label = f", {GptOssConfig.from_pretrained(folder).num_hidden_layers} layers, {threads} thread{'s' * (threads > 1)}"
@@ -189,14 +218,16 @@ def _compare(run: Run, folder: Path, command: list[str] | None) -> None:
         if command:
             with run.attempt("both" + label, PEER):
                 found[PEER] = _peer(command, folder, threads)
-                for case, theirs in found[PEER].items():
-                    found[OURS][case][f"times {PEER}"] = found[OURS][case]["tok/s"] / theirs["tok/s"]
         for contender, cases in found.items():
             for case, figures in cases.items():
                 for unit, value in figures.items():
                     samples[case, contender][unit].append(value)
     for case, contender in sorted(samples, key=lambda pair: pair[0]):
         run.record(case + label, contender, "", **samples[case, contender])
+    for case in (PREFILL, DECODE, BUSY):
+        run.ratio(f"{case}, against {PEER}", "tok/s", (case + label, OURS), (case + label, PEER))
+    for contender in (OURS, PEER):
+        run.ratio(f"{BUSY}, against none", "tok/s", (BUSY + label, contender), (DECODE + label, contender))
 
 
 def measure(run: Run) -> None:
