@@ -19,6 +19,7 @@ from .fields import MAX_BODY_BYTES, Body, ChatBody, CompletionBody, ResponsesBod
 from .refusal import Refusal, describe
 from .store import Store
 
+MAX_WAITING = 16384  # Choices that are waiting or running.
 ROUTES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
@@ -32,28 +33,42 @@ class Service:
     def __init__(self, backend: Backend, model: str, template_defaults: dict[str, Any], store: Store | None) -> None:
         self.backend, self.model, self.template_defaults, self.store = backend, model, template_defaults, store
         self.thread = ThreadPoolExecutor(1, "tokenizer")  # A long prompt must not hold up the streams.
+        self.models, self.waiting = [model, *backend.adapters], 0
 
     def check_model(self, name: str | None, status: int) -> None:
-        if name not in (None, self.model):
-            raise Refusal("model", f"this server has {self.model!r}, not {name!r}", "model_not_found", status)
+        if name is not None and name not in self.models:
+            served = " and ".join(map(repr, self.models))
+            raise Refusal("model", f"this server has {served}, not {name!r}", "model_not_found", status)
+
+    def _admit(self, count: int) -> None:
+        """They count until the task that handles this request ends."""
+        if self.waiting + count > MAX_WAITING:
+            raise Refusal("body", f"the queue is at its limit of {MAX_WAITING} choices", "rate_limit_exceeded", 429)
+        self.waiting += count
+        handling = asyncio.current_task()
+        assert handling
+        handling.add_done_callback(lambda _: setattr(self, "waiting", self.waiting - count))
 
     def _prepare(self, kind: type[Body], data: bytes) -> tuple[Body, job.Job]:
         body = kind.read(data)
         self.check_model(body.model, 400)
         work = job.prepare(body, self.backend, self.template_defaults, self.store)
-        request_logger.info("%d prompt tokens, up to %d more", len(work.generation.prompt), work.generation.max_tokens)
+        first = work.generations[0]
+        request_logger.info("%d prompt tokens, up to %d more", len(first.prompt), first.max_tokens)
         request_logger.debug("Body: %s", data[:4000])
         return body, work
 
     async def respond(self, kind: type[Body], data: bytes) -> Response:
+        self._admit(1)
         body, work = await asyncio.get_running_loop().run_in_executor(self.thread, self._prepare, kind, data)
-        answer = Answer(self.backend, work)
-        await answer.begin()
+        self._admit(len(work.generations) - 1)
+        answers = [Answer(self.backend, work, generation) for generation in work.generations]
+        await answers[0].begin()
         writer: responses.Writer | completions.Writer
         if isinstance(body, ResponsesBody):
-            writer = responses.Writer(answer, body, self.model, self.store)
+            writer = responses.Writer(answers[0], body, body.model or self.model, self.store)
         else:
-            writer = completions.Writer(answer, body, self.model)
+            writer = completions.Writer(answers, body, body.model or self.model)
         if body.stream:
             return EventStream(writer.stream(), media_type="text/event-stream")
         return JSONResponse(await writer.whole())
@@ -84,7 +99,9 @@ def build(service: Service, enable_cors: bool) -> FastAPI:
         )
     app.add_middleware(RequestIdMiddleware)
     app.add_middleware(CancelOnDisconnect)
-    card = {"id": service.model, "object": "model", "created": 0, "owned_by": "gptoss-compile"}
+    cards = {
+        name: {"id": name, "object": "model", "created": 0, "owned_by": "gptoss-compile"} for name in service.models
+    }
 
     async def generate(kind: type[Body], request: Request) -> Response:
         return await service.respond(kind, await _read(request))
@@ -94,12 +111,12 @@ def build(service: Service, enable_cors: bool) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [*cards.values()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_model(name, 404)
-        return JSONResponse(card)
+        return JSONResponse(cards[name])
 
     @app.get("/health")
     async def health() -> Response:

@@ -22,6 +22,8 @@ from .refusal import Refusal
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 100  # Of objects and arrays in a body. llguidance reads 128.
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+MAX_CHOICES = 4096  # `n` times the number of prompts.
+MAX_TOP_LOGPROBS = 100
 # These say how a request is billed, logged or cached, and not what its answer is.
 IGNORED = {
     "client_metadata", "metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
@@ -36,6 +38,9 @@ Temperature = Annotated[float, Field(ge=0, le=1000)]
 TopP = Annotated[float, Field(ge=0, le=1)]
 TopK = Annotated[int, Field(ge=-1)]  # Clients write 0 or -1 for all.
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+Length = Annotated[int, Field(ge=0)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 def _parse(data: bytes | str) -> dict[str, Any]:
@@ -73,6 +78,16 @@ def _joined(content: Any) -> Any:
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("the model takes only text")
     return "".join(texts)  # type: ignore[arg-type]
+
+
+def _prompts(given: Any) -> list[str | list[int]]:
+    def is_tokens(value: Any) -> bool:
+        return isinstance(value, list) and all(type(token) is int for token in value)
+
+    prompts = [given] if is_tokens(given) else _listed(given)
+    if not all(isinstance(prompt, str) or is_tokens(prompt) for prompt in prompts):
+        raise ValueError("it should be a string, a list of token ids, or a list of either")
+    return prompts
 
 
 Text = Annotated[str, BeforeValidator(_joined)]
@@ -190,7 +205,7 @@ class StreamOptions(Echo):
 
 
 class GenerationConfig(Part):
-    """transformers' own extension. Stock ignores the second group under continuous batching."""
+    """transformers' own extension. A field of the body itself wins over its twin here."""
 
     max_new_tokens: Count | None = None
     do_sample: bool | None = None
@@ -198,11 +213,10 @@ class GenerationConfig(Part):
     top_k: TopK | None = None
     top_p: TopP | None = None
     eos_token_id: Annotated[list[int], BeforeValidator(_listed)] = []
-
-    min_new_tokens: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
+    min_new_tokens: Length | None = None
     min_p: TopP | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     no_repeat_ngram_size: Annotated[int, Field(ge=0, le=1000)] | None = None
 
     @classmethod
@@ -211,8 +225,7 @@ class GenerationConfig(Part):
         return {name: value for name, value in given.items() if name not in inert}
 
     def extras(self) -> dict[str, float]:
-        shared = {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "eos_token_id"}
-        return self.model_dump(exclude=shared, exclude_none=True)
+        return self.model_dump(include={"typical_p", "no_repeat_ngram_size"}, exclude_none=True)
 
 
 class Body(Part):
@@ -223,6 +236,7 @@ class Body(Part):
     temperature: Temperature | None = None
     top_p: TopP | None = None
     top_k: TopK | None = None
+    min_p: TopP | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
@@ -232,7 +246,11 @@ class Body(Part):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
-    n: Literal[1] = 1
+    repetition_penalty: RepetitionPenalty | None = None
+    min_tokens: Length | None = None
+    ignore_eos: bool = False
+    n: Count = 1
+    cache_salt: str = ""
     store: bool = True  # Only /v1/responses stores anything.
     generation_config: Annotated[
         GenerationConfig, BeforeValidator(lambda value: _parse(value) if isinstance(value, str) else value)
@@ -251,30 +269,34 @@ class Body(Part):
             error = errors.errors()[0]
             unknown = error["type"] in ("extra_forbidden", "none_required")
             reason = "this is not supported" if unknown else error["msg"].removeprefix("Value error, ")
-            code = (
-                "unsupported_parameter"
-                if unknown
-                else "missing_required_parameter"
-                if error["type"] == "missing"
-                else "invalid_value"
-            )
+            code = "missing_required_parameter" if error["type"] == "missing" else "invalid_value"
+            code = "unsupported_parameter" if unknown else code
             raise Refusal(".".join(map(str, error["loc"])), reason, code) from errors
 
     def limit(self) -> int | None:
         return self.max_tokens
 
+    def top_count(self) -> int | None:
+        """How many of the likeliest tokens come with each token's log-probability. None if it wants none."""
+        raise NotImplementedError
+
 
 class CompletionBody(Body):
-    prompt: str
+    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    max_tokens: Length | None = None
+    logprobs: TopLogprobs | None = None
     best_of: Literal[1] = 1
-    echo: Literal[False] = False
+    echo: bool = False
     suffix: Literal[""] = ""
+
+    def top_count(self) -> int | None:
+        return self.logprobs
 
 
 class ConversationBody(Body):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    top_logprobs: Literal[0] = 0
+    top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
 
     def all_tools(self) -> list[Tool]:
@@ -342,13 +364,18 @@ class ChatBody(ConversationBody):
     max_completion_tokens: Count | None = None
     reasoning_effort: Effort | None = None
     response_format: Format = Format()
-    logprobs: Literal[False] = False
+    logprobs: bool = False
     modalities: list[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
     prediction: Any = None  # It could only make the same answer come sooner.
 
     def limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+    def top_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("top_logprobs", "it needs logprobs to be true", "invalid_value")
+        return self.top_logprobs if self.logprobs else None
 
     def all_tools(self) -> list[Tool]:
         return self.tools
@@ -419,11 +446,16 @@ class ResponsesBody(ConversationBody):
     reasoning: Reasoning = Reasoning()
     text: TextSettings = TextSettings()
     background: Literal[False] = False
-    include: list[Literal["reasoning.encrypted_content"]] = []  # The reasoning comes back in the clear.
+    n: Literal[1] = 1
+    # The reasoning comes back in the clear.
+    include: list[Literal["reasoning.encrypted_content", "message.output_text.logprobs"]] = []
     truncation: Literal["auto", "disabled"] = "disabled"
 
     def limit(self) -> int | None:
         return self.max_output_tokens or self.max_tokens
+
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
 
     def all_tools(self) -> list[Tool]:
         return [member for tool in self.tools for member in tool.members()]

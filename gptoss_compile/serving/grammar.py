@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterator
+import math
+from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from transformers import PreTrainedTokenizerBase
@@ -16,19 +17,9 @@ from .refusal import Refusal
 SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # llguidance would tokenize any text that the grammar forces, and text that spells a special token would become one.
 OPTIONS = '%llguidance {"no_forcing": true}'
-NUMERIC_KEYWORDS = {"const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}  # Each with its outward sign.
+NUMERIC_KEYWORDS = {"const", "enum", "multipleOf", *BOUNDS}
 ANY_ARGUMENTS = f"%json {json.dumps({'type': 'object', 'x-guidance': SPACING})}"
-
-
-def _enforced_numbers(value: object, is_enforced: bool = False) -> Iterator[float]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _enforced_numbers(item, is_enforced or key in NUMERIC_KEYWORDS)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _enforced_numbers(item, is_enforced)
-    elif is_enforced and isinstance(value, int | float):
-        yield value
 
 
 @functools.cache
@@ -44,11 +35,27 @@ def _is_exact(number: float) -> bool:
     return float(matcher.compute_ff_bytes()) == number
 
 
+def _exact(value: Any, field: str, keyword: str = "") -> Any:
+    """The schema, if llguidance will keep to its numbers. `keyword` is the one that makes `value` a constraint.
+
+    A far bound, such as the range of an int64, is moved inwards to a number that llguidance can hold.
+    """
+    if isinstance(value, dict):
+        is_data = keyword in ("const", "enum")
+        return {
+            k: _exact(v, field, keyword if is_data else k if k in NUMERIC_KEYWORDS else "") for k, v in value.items()
+        }
+    if isinstance(value, list):
+        return [_exact(item, field, keyword) for item in value]
+    if not keyword or not isinstance(value, int | float) or _is_exact(value):
+        return value
+    if value * (sign := BOUNDS.get(keyword, 0)) >= 1 << 53:
+        return sign * int(math.nextafter(min(abs(value), 1 << 63), 0))
+    raise Refusal(field, f"the schema cannot be enforced: {value} has too many digits to be held exactly")
+
+
 def json_rule(schema: Schema, field: str) -> str:
-    for number in _enforced_numbers(schema):
-        if not _is_exact(number):
-            raise Refusal(field, f"the schema cannot be enforced: {number} has too many digits to be held exactly")
-    text = json.dumps(schema | {"x-guidance": SPACING})
+    text = json.dumps(_exact(schema, field) | {"x-guidance": SPACING})
     if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text)):
         raise Refusal(field, f"the schema cannot be enforced: {error}")
     return f"%json {text}"

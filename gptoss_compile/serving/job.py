@@ -1,11 +1,12 @@
 """From the fields of a request to what the model is asked to do, and how its answer is to be read."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import grammar, harmony, prompt, typescript
 from .backend import Backend, Generation, Sampling
-from .fields import MAX_BODY_BYTES, Body, ChatBody, CompletionBody, ResponsesBody, Tool
+from .fields import MAX_BODY_BYTES, MAX_CHOICES, Body, ChatBody, CompletionBody, ResponsesBody, Tool
 from .harmony import Message
 from .refusal import Refusal
 from .store import Store
@@ -13,11 +14,12 @@ from .store import Store
 PLAIN_TOKENS = 1024  # Stock's limit. A model that reasons may fill its context instead.
 GREEDY_BELOW = 1e-5  # Dividing the scores by less could overflow.
 ANSWER_SHARE = 4  # Truncation leaves a quarter of the context to the answer, unless its limit is lower.
+MAX_ECHOED = 1 << 22  # Tokens in one response, with the likeliest ones at each position.
 
 
 @dataclass
 class Job:
-    generation: Generation
+    generations: list[Generation]  # One for each choice: `n` for the first prompt, then `n` for the next.
     source: str  # The field that the prompt came from.
     stops: list[str]
     channels: bool = False  # Whether the answer is read as harmony.
@@ -32,37 +34,72 @@ def _first(*values: Any) -> Any:
     return next(value for value in values if value is not None)
 
 
-def _generation(
-    body: Body, backend: Backend, text: str, source: str, rules: str | None, usual_limit: int
-) -> Generation:
+def _check_ids(field: str, ids: Iterable[int], backend: Backend) -> None:
+    if not all(0 <= token < backend.vocab_size for token in ids):
+        raise Refusal(field, f"token ids must be from 0 to {backend.vocab_size - 1}", "invalid_value")
+
+
+def _sampling(body: Body, backend: Backend, rules: str | None) -> Sampling:
     asked, own = body.generation_config, backend.generation_config
-    for name, ids in (("logit_bias", body.logit_bias), ("generation_config.eos_token_id", asked.eos_token_id)):
-        if not all(0 <= token < backend.vocab_size for token in ids):
-            raise Refusal(name, f"token ids must be from 0 to {backend.vocab_size - 1}")
-    if rules and (clashes := [*asked.extras(), *["eos_token_id"] * bool(asked.eos_token_id)]):
-        raise Refusal(
-            f"generation_config.{clashes[0]}", "this is not supported together with a schema or a tool_choice"
-        )
+    _check_ids("logit_bias", body.logit_bias, backend)
     samples = _first(asked.do_sample, asked.temperature, own.do_sample, False)
     temperature = _first(body.temperature, _first(asked.temperature, own.temperature, 1.0) if samples else 0.0)
-    sampling = Sampling(
+    return Sampling(
         temperature if temperature >= GREEDY_BELOW else 0.0,
         min(max(_first(body.top_k, asked.top_k, own.top_k, 0), 0), backend.vocab_size),
         _first(body.top_p, asked.top_p, own.top_p, 1.0),
+        _first(body.min_p, asked.min_p, 0.0),
         body.seed,
         rules,
         body.logit_bias,
         body.frequency_penalty,
         body.presence_penalty,
+        _first(body.repetition_penalty, asked.repetition_penalty, 1.0),
     )
-    tokens = prompt.encode(backend.tokenizer, text, backend.context, source)
-    limit = min(
-        _first(body.limit(), asked.max_new_tokens, own.max_new_tokens, usual_limit), backend.context - len(tokens)
-    )
-    ends = asked.eos_token_id or harmony.end_tokens(backend.tokenizer, own)
-    if rules:
+
+
+def _generations(
+    body: Body, backend: Backend, prompts: list[str | list[int]], source: str, rules: str | None, usual_limit: int
+) -> list[Generation]:
+    asked, own = body.generation_config, backend.generation_config
+    if len(prompts) * body.n > MAX_CHOICES:
+        raise Refusal("n", f"times the number of prompts, it is over the limit of {MAX_CHOICES}", "invalid_value")
+    _check_ids("generation_config.eos_token_id", asked.eos_token_id, backend)
+    ends = [] if body.ignore_eos else asked.eos_token_id or harmony.end_tokens(backend.tokenizer, own)
+    min_tokens = _first(body.min_tokens, asked.min_new_tokens, 0)
+    max_tokens = _first(body.limit(), asked.max_new_tokens, own.max_new_tokens, max(usual_limit, min_tokens))
+    if body.min_tokens and min_tokens > max_tokens:
+        raise Refusal("min_tokens", f"it is more than the limit of {max_tokens} tokens", "invalid_value")
+    if rules:  # Each of these could ban every token that the grammar allows, or end the answer elsewhere.
+        given = asked.extras() | {"eos_token_id": asked.eos_token_id}
+        clashes = [f"generation_config.{name}" for name, value in given.items() if value]
+        if clashes := clashes + ["min_tokens"] * bool(min_tokens) + ["ignore_eos"] * body.ignore_eos:
+            raise Refusal(clashes[0], "this is not supported together with a schema or a tool_choice")
         ends = [*ends, backend.tokenizer.convert_tokens_to_ids(harmony.RETURN)]
-    return Generation(tokens, sampling, limit, ends, asked.extras())
+    sampling, top_count, generations = _sampling(body, backend, rules), body.top_count(), []
+    # Choices of one prompt differ from each other, and the first is what `n=1` would give.
+    copies = [sampling if body.seed is None else replace(sampling, seed=(body.seed + i) % 2**64) for i in range(body.n)]
+    shared: dict[str, Any] = {
+        "top_logprobs": top_count,
+        "scores_prompt": isinstance(body, CompletionBody) and body.echo and top_count is not None,
+        "adapter": body.model if body.model in backend.adapters else None,
+        "cache_salt": body.cache_salt,
+    }
+    for given_prompt in prompts:
+        _check_ids(source, tokens := prompt.encode(backend.tokenizer, given_prompt, backend.context, source), backend)
+        limit = min(max_tokens, backend.context - len(tokens))
+        least = min(min_tokens, limit)
+        generations += [Generation(tokens, copy, limit, ends, asked.extras(), least, **shared) for copy in copies]
+    return generations
+
+
+def _complete(body: CompletionBody, backend: Backend) -> Job:
+    """Its prompts are taken as they are, special tokens and all."""
+    prompts = [harmony.verbatim(given) if isinstance(given, str) else given for given in body.prompt]
+    generations = _generations(body, backend, prompts, "prompt", None, PLAIN_TOKENS)
+    if body.echo and sum(len(each.prompt) for each in generations) * (1 + (body.logprobs or 0)) > MAX_ECHOED:
+        raise Refusal("echo", f"with their logprobs, the prompts are over the limit of {MAX_ECHOED} tokens")
+    return Job(generations, "prompt", body.stop)
 
 
 def _recall(store: Store | None, key: str, field: str, code: str | None = None) -> list[Message]:
@@ -89,10 +126,8 @@ def _history(body: ResponsesBody, store: Store | None) -> list[Message]:
 
 
 def prepare(body: Body, backend: Backend, template_defaults: dict[str, Any], store: Store | None) -> Job:
-    if isinstance(body, CompletionBody):  # Its prompt is taken as it is, special tokens and all.
-        return Job(
-            _generation(body, backend, harmony.verbatim(body.prompt), "prompt", None, PLAIN_TOKENS), "prompt", body.stop
-        )
+    if isinstance(body, CompletionBody):
+        return _complete(body, backend)
     if isinstance(body, ChatBody):
         source, effort_field, format_field = "messages", "reasoning_effort", "response_format"
         instructions, messages = [], [message for given in body.messages for message in given.messages()]
@@ -100,10 +135,8 @@ def prepare(body: Body, backend: Backend, template_defaults: dict[str, Any], sto
     else:
         assert isinstance(body, ResponsesBody)
         source, effort_field, format_field = "input", "reasoning.effort", "text.format"
-        instructions, messages = (
-            [Message("developer", body.instructions)] * bool(body.instructions),
-            _history(body, store),
-        )
+        instructions = [Message("developer", body.instructions)] * bool(body.instructions)
+        messages = _history(body, store)
         effort, wanted = body.reasoning.effort, body.text.format
     tokenizer, (allowed, must_call) = backend.tokenizer, body.choice()
     channels, shown = harmony.has_channels(tokenizer), body.all_tools() if allowed else []
@@ -127,7 +160,7 @@ def prepare(body: Body, backend: Backend, template_defaults: dict[str, Any], sto
     text, usual_limit = prompt.write(tokenizer, conversation), backend.context if channels else PLAIN_TOKENS
     has_built_ins = conversation.settings.get("builtin_tools") and body.tool_choice != "none"
     return Job(
-        _generation(body, backend, text, source, rules, usual_limit),
+        _generations(body, backend, [text], source, rules, usual_limit),
         source,
         body.stop,
         channels,

@@ -124,12 +124,11 @@ def _tokenize_up_to(tokenizer: Any, text: str, limit: int) -> list[int]:
     return tokens
 
 
-def encode(tokenizer: Any, text: str, context: int, source: str) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise Refusal(source, "the text holds half of a surrogate pair") from error
-    if len(tokens := _tokenize_up_to(tokenizer, text, context)) >= context:
+def encode(tokenizer: Any, given: str | list[int], context: int, source: str) -> list[int]:
+    if isinstance(given, str) and re.search("[\ud800-\udfff]", given):
+        raise Refusal(source, "the text holds half of a surrogate pair")
+    tokens = _tokenize_up_to(tokenizer, given, context) if isinstance(given, str) else given
+    if len(tokens) >= context:
         count = len(tokens) if len(tokens) < context + CUT_TOKENS else f"at least {len(tokens) - CUT_TOKENS}"
         reason = f"the prompt is too long: it has {count} tokens, and the context holds {context}"
         raise Refusal(source, reason, "context_length_exceeded")

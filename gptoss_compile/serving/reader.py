@@ -3,12 +3,13 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from .backend import Logprobs
 from .harmony import CALL, CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, RETURN, START, escape, unescape
 
 # The prompt ends inside the first header, which goes on with a recipient or a channel. Text with no header is answer.
@@ -37,6 +38,7 @@ class Piece(NamedTuple):
     number: int  # Of the message.
     recipient: str = ""
     is_preamble: bool = False  # An answer in the commentary channel, which a call is to follow.
+    logprobs: Sequence[Logprobs] = ()  # Of the tokens that make up an answer's text, if they were asked for.
 
     @property
     def tool(self) -> str:
@@ -88,6 +90,10 @@ class Reader:
                     text = HEADER_WORDS.sub("", whole)
                     pieces += [*self._open(whole), *self._add(text)]
         return pieces + list(self._open(""))
+
+    def is_answer(self, token: int) -> bool:
+        """Whether the token that was just fed is part of an answer's text."""
+        return self.message.kind == "answer" and not self.in_header and token not in self.marks
 
     def make_final(self) -> bool:
         """Turn a call or a preamble whose header has just been read into the answer. Returns whether it was one."""

@@ -9,16 +9,19 @@ from typing import Any
 from .answer import Answer
 from .completions import to_json
 from .fields import Item, ResponsesBody
+from .logprobs import entries
 from .reader import Piece
 from .refusal import Refusal, describe
 from .store import Store
 
 Event = tuple[str, dict[str, Any]]
 PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
+REPEATED = {"tool_choice", "parallel_tool_calls", "previous_response_id", "truncation", "max_output_tokens"}
 
 
-def _part(item: dict[str, Any], text: str) -> dict[str, Any]:
-    return {"type": PARTS[item["type"]], "text": text} | ({"annotations": []} if item["type"] == "message" else {})
+def _part(item: dict[str, Any], text: str, logprobs: list[Any]) -> dict[str, Any]:
+    more = {"annotations": [], "logprobs": logprobs} if item["type"] == "message" else {}
+    return {"type": PARTS[item["type"]], "text": text} | more
 
 
 class Writer:
@@ -37,11 +40,10 @@ class Writer:
             "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools if tool.members()],
             "store": self.store is not None,
         }
-        self.fields |= body.model_dump(
-            include={"tool_choice", "parallel_tool_calls", "previous_response_id", "truncation"}
-        )
+        self.fields |= body.model_dump(include=REPEATED)
         self.number: int | None = None  # Of the message whose item is open.
         self.texts: list[str] = []
+        self.logprobs: list[Any] = []
         self.place: dict[str, Any] = {}  # What each event about that item's text holds.
 
     def add(self, piece: Piece) -> Iterator[Event]:
@@ -50,7 +52,11 @@ class Writer:
             yield from self._call(piece) if piece.kind == "call" else self._open(piece)
         if piece.kind != "call":
             self.texts.append(piece.text)
-            yield f"response.{PARTS[self.output[-1]['type']]}.delta", self.place | {"delta": piece.text}
+            delta: dict[str, Any] = {"delta": piece.text}
+            if piece.kind == "answer":
+                delta["logprobs"] = entries(self.answer.backend.tokenizer, piece.logprobs)
+                self.logprobs += delta["logprobs"]
+            yield f"response.{PARTS[self.output[-1]['type']]}.delta", self.place | delta
 
     def _item(self, stage: str) -> Event:
         return f"response.output_item.{stage}", {"output_index": len(self.output) - 1, "item": self.output[-1]}
@@ -75,23 +81,25 @@ class Writer:
 
     def _open(self, piece: Piece) -> Iterator[Event]:
         item: dict[str, Any] = {"id": f"rs_{uuid.uuid4().hex}", "type": "reasoning", "summary": []}
-        self.number, self.texts, self.place = piece.number, [], {}
+        self.number, self.texts, self.logprobs = piece.number, [], []
         if piece.kind == "answer":
             phase = "commentary" if piece.is_preamble else "final_answer"
             item = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "phase": phase}
-            self.place = {"logprobs": []}
-        self.place |= {"item_id": item["id"], "output_index": len(self.output), "content_index": 0}
+        self.place = {"item_id": item["id"], "output_index": len(self.output), "content_index": 0}
         self.output.append(item | {"content": [], "status": "in_progress"})
         yield self._item("added")
-        yield "response.content_part.added", self.place | {"part": _part(item, "")}
+        yield "response.content_part.added", self.place | {"part": _part(item, "", [])}
 
     def _close(self, status: str) -> Iterator[Event]:
         if self.number is None:
             return
         item, text, self.number = self.output[-1], "".join(self.texts), None
-        item |= {"content": [_part(item, text)], "status": status}
-        yield f"response.{PARTS[item['type']]}.done", self.place | {"text": text}
-        yield "response.content_part.done", self.place | {"part": _part(item, text)}
+        item |= {"content": [part := _part(item, text, self.logprobs)], "status": status}
+        yield (
+            f"response.{PARTS[item['type']]}.done",
+            self.place | {k: part[k] for k in ("text", "logprobs") if k in part},
+        )
+        yield "response.content_part.done", self.place | {"part": part}
         yield self._item("done")
 
     def finish(self) -> Iterator[Event]:
@@ -99,11 +107,11 @@ class Writer:
         self.fields["status"] = status = "incomplete" if cut_off else "completed"
         self.fields["incomplete_details"] = {"reason": "max_output_tokens"} if cut_off else None
         self.fields["usage"] = {
-            "input_tokens": len(answer.job.generation.prompt),
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens": len(answer.generation.prompt),
+            "input_tokens_details": {"cached_tokens": answer.first.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": len(answer.tokens),
             "output_tokens_details": {"reasoning_tokens": answer.reader.reasoning_tokens},
-            "total_tokens": len(answer.job.generation.prompt) + len(answer.tokens),
+            "total_tokens": len(answer.generation.prompt) + len(answer.tokens),
         }
         yield from self._close(status)
         if self.store:

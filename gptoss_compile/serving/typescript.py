@@ -131,7 +131,7 @@ class Renderer:
 
     def branches(self, schema: Schema, keyword: str, path: Path) -> Iterator[tuple[Schema, Path]]:
         """Each has the fields that lie beside the keyword too."""
-        shared = {key: schema[key] for key in ("type", "properties", "required", "items") if key in schema}
+        shared: Schema = {key: schema[key] for key in ("type", "properties", "required", "items") if key in schema}
         for given in schema[keyword]:
             self.spend(shared)
             variant, inside = self.resolve(given, path)

@@ -4,7 +4,8 @@ import copy
 
 KEYS = """
 $ref additionalProperties allOf anyOf arguments builtin_tools const content default enum eos_token_id format id input
-items logit_bias max_tokens min_new_tokens min_p model_identity multipleOf name namespace no_repeat_ngram_size oneOf
+items logit_bias echo ignore_eos logprobs min_tokens n
+cache_salt max_tokens min_new_tokens min_p model_identity multipleOf name namespace no_repeat_ngram_size oneOf
 pattern phase previous_response_id properties reasoning_effort repetition_penalty required role seed stop strict
 temperature tool_choice tools top_k top_p truncation type typical_p
 """.split()  # noqa: SIM905

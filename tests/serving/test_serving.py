@@ -61,15 +61,8 @@ MODES = {"generate": [], "batching": ["--continuous-batching", "--cb-num-blocks"
 @pytest.fixture(scope="module", params=MODES)
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    flags = [
-        *MODES[request.param],
-        "--dtype",
-        "float32",
-        "--max-model-len",
-        str(CONTEXT),
-        "--served-model-name",
-        "org/small",
-    ]
+    flags = [*MODES[request.param], "--dtype", "float32", "--max-model-len", str(CONTEXT)]
+    flags += ["--served-model-name", "org/small"]
     with running(folder, with_published_template(folder / "model"), *flags) as server:
         server.batches = request.param == "batching"
         yield server
@@ -253,6 +246,19 @@ def test_a_schema_that_cannot_be_met_exactly_is_refused(chat, schema):
         chat(OSLO, [WEATHER | {"parameters": holding(schema), "strict": True}], tool_choice="required")
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
+        {"type": "number", "minimum": -1.7976931348623157e308, "exclusiveMaximum": 1.7976931348623157e308},
+    ],
+)
+def test_the_range_of_a_machines_type_is_accepted(chat, schema):
+    assert json.loads(chat(PERU, schema=holding(schema | {"enum": [7]})).answer) == {"a": 7}
+    assert chat(PERU, schema=holding(schema)).answer.startswith('{"a":')
+
+
 def test_a_stream_whose_schema_leads_nowhere_ends_in_an_error(server):
     with pytest.raises(openai.APIError, match="cannot be enforced"):
         Chat(server, True)(PERU, schema={"$ref": "#"})
@@ -413,6 +419,7 @@ def test_no_request_gives_a_500(server):
     tool = {"type": "function", "name": "f", "parameters": schema}
     good = [
         ("completions", {"prompt": "a", "stop": ["b"], "generation_config": {"top_k": 2}, "logit_bias": {"5": 1}}),
+        ("completions", {"prompt": [[5, 6], "a"], "n": 2, "echo": True, "ignore_eos": True, "seed": 1}),
         ("responses", CODEX | {"truncation": "auto", "store": True}),
         ("responses", {"input": items}),
         ("responses", {"input": "a", "text": {"format": {"type": "json_schema", "schema": schema}}}),
@@ -460,6 +467,82 @@ def test_sampling_fields_are_honoured(server):
     assert text(temperature=0, logit_bias=pair) != text(temperature=0, logit_bias=pair, frequency_penalty=2)
 
 
+def complete(server, prompt=PROMPT, **fields):
+    fields = {"max_tokens": 12, "temperature": 0} | fields
+    return server.client.completions.create(model=server.model, prompt=prompt, extra_body=fields)
+
+
+def test_several_prompts_with_several_choices_each(server):
+    prompts, fields = [PROMPT, server.tokenizer(PERU).input_ids], {"temperature": 3, "ignore_eos": True}
+    alone = [complete(server, prompt, seed=seed, **fields) for prompt in (PROMPT, PERU) for seed in (7, 8)]
+    expected = [completion.choices[0].text for completion in alone]
+    together = complete(server, prompts, n=2, seed=7, **fields)
+    assert [(choice.index, choice.text) for choice in together.choices] == list(enumerate(expected))
+    assert len(set(expected)) == 4 and together.usage.completion_tokens == 48
+    assert together.usage.prompt_tokens == sum(completion.usage.prompt_tokens for completion in alone[::2])
+    texts, endings = [""] * 4, []
+    for chunk in server.client.completions.create(
+        model=server.model, prompt=prompts, n=2, seed=7, max_tokens=12, stream=True, extra_body=fields
+    ):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+        endings += filter(None, [chunk.choices[0].finish_reason])
+    assert texts == expected and endings == ["length"] * 4
+
+
+def test_each_choice_of_a_chat_has_its_own_call(server):
+    tools = [{"type": "function", "function": WEATHER}]
+    fields = {"model": server.model, "messages": user(OSLO), "tools": tools, "temperature": 0, "n": 2}
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in server.client.chat.completions.create(**fields, stream=True):
+        state.handle_chunk(chunk)
+    for completion in (state.current_completion_snapshot, server.client.chat.completions.create(**fields)):
+        calls = [call for choice in completion.choices for call in choice.message.tool_calls]
+        assert [call.function.arguments for call in calls] == ['{"city": "Oslo"}'] * 2 and calls[0].id != calls[1].id
+
+
+def test_echo(server):
+    prompt = "Tōkyō<|end|> \ufdd01"
+    assert complete(server, prompt, echo=True).choices[0].text == prompt + complete(server, prompt).choices[0].text
+    completion = complete(server, prompt, echo=True, max_tokens=0)
+    assert (completion.choices[0].text, completion.choices[0].finish_reason) == (prompt, "length")
+    assert completion.usage.completion_tokens == 0
+
+
+@pytest.mark.parametrize("prompt", [[], [[]], "", [99999], [[-1]], [1.5], [True], [["a"]], [5] * CONTEXT])
+def test_a_bad_prompt_is_named(server, prompt):
+    status, text = server.post("completions", {"prompt": prompt})
+    assert (status, json.loads(text)["error"]["param"]) == (400, "prompt")
+
+
+def test_ignore_eos_runs_to_the_limit(chat):
+    for question in (PERU, OSLO):
+        assert chat(question, extra_body={"ignore_eos": True}).ending == "length"
+        assert chat.usage.completion_tokens == 150
+
+
+@pytest.mark.parametrize(
+    "fields", [{"min_tokens": 30}, {"repetition_penalty": 5.0}, {"min_p": 0.5, "temperature": 3.0}]
+)
+def test_sampling_fields_that_are_stocks(server, fields):
+    prompt = f"{PERU}<|start|>assistant<|channel|>final<|message|>It is Lima."
+    if server.batches:
+        with pytest.raises(openai.BadRequestError, match=f"{next(iter(fields))}: this is not supported under"):
+            complete(server, prompt, max_tokens=30, **fields)
+        return
+    inputs = server.tokenizer(prompt, return_tensors="pt").to(DEVICE)
+    settings = {name.replace("tokens", "new_tokens"): value for name, value in fields.items()}
+    settings |= {"do_sample": "temperature" in fields, "max_new_tokens": 30}
+    stock = small_stock(server.checkpoint, torch.float32)
+    prompt = inputs.input_ids[0, : None if "min_tokens" in fields else 5]
+    torch.manual_seed(1)
+    ends = server.tokenizer.convert_tokens_to_ids(["<|return|>", "<|call|>", "<|endoftext|>"])
+    expected = stock.generate(prompt[None], eos_token_id=ends, top_k=0, **settings)[0, len(prompt) :]
+    asked = {"max_tokens": 30, "seed": 1, "top_k": 0} | fields
+    text = complete(server, prompt.tolist(), **asked).choices[0].text
+    assert text == server.tokenizer.decode(expected, skip_special_tokens=True)
+    assert text != complete(server, prompt.tolist(), **asked | {next(iter(fields)): None}).choices[0].text
+
+
 def test_completions_are_stocks(server):
     inputs = server.tokenizer(PROMPT, return_tensors="pt").to(DEVICE)
     expected = small_stock(server.checkpoint, torch.float32).generate(**inputs, max_new_tokens=20, do_sample=False)
@@ -479,8 +562,11 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 @pytest.mark.parametrize(
     ("api", "fields", "named"),
     [
-        (Chat, {"n": 2}, "n"),
+        (Chat, {"n": 4097}, "n"),
+        (Responses, {"n": 2}, "n"),
         (Chat, {"logprobs": True}, "logprobs"),
+        (Chat, {"min_tokens": 151}, "min_tokens"),
+        (Chat, {"ignore_eos": True, "response_format": {"type": "json_object"}}, "ignore_eos"),
         (Chat, {"top_logprobs": 3}, "top_logprobs"),
         (Chat, {"reasoning_effort": "minimal"}, "reasoning_effort"),
         (Chat, {"tool_choice": "required"}, "tool_choice"),
@@ -500,7 +586,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (Responses, {"tools": [PATCH | {"format": {"type": "grammar", "definition": "start: ("}}]}, "tools"),
         (Responses, {"reasoning": {"effort": "none"}}, "reasoning.effort"),
         (Responses, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
-        (Responses, {"include": ["message.output_text.logprobs"]}, "include.0"),
+        (Responses, {"include": ["file_search_call.results"]}, "include.0"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_named(server, api, fields, named):
