@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
@@ -20,6 +21,12 @@ OPTIONS = '%llguidance {"no_forcing": true}'
 BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}  # Each with its outward sign.
 NUMERIC_KEYWORDS = {"const", "enum", "multipleOf", *BOUNDS}
 ANY_ARGUMENTS = f"%json {json.dumps({'type': 'object', 'x-guidance': SPACING})}"
+# llguidance follows references and rules by recursion. A chain twice as long as these limits allow can overflow an
+# 8 MiB stack, which ends the process.
+MAX_REFERENCE_LEVELS = 1024
+MAX_GRAMMAR_MARKS = 1024
+MAX_PROPERTIES = 1024  # The time to compile an object grows with the square of its optional properties.
+MAX_ERROR_CHARACTERS = 1000  # llguidance quotes the grammar.
 
 
 @functools.cache
@@ -54,10 +61,34 @@ def _exact(value: Any, field: str, keyword: str = "") -> Any:
     raise Refusal(field, f"the schema cannot be enforced: {value} has too many digits to be held exactly")
 
 
+def _objects(value: Any, depth: int = 0, scope: str = "") -> Iterator[tuple[Schema, int, str]]:
+    """Each JSON object in a schema, with its depth and the `$id`s around it, which decide what a `$ref` refers to."""
+    if isinstance(value, dict):
+        scope += value["$id"] if isinstance(value.get("$id"), str) else ""
+        yield value, depth, scope
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _objects(item, depth + 1, scope)
+
+
+def _check_size(schema: Schema, field: str) -> None:
+    deepest: dict[tuple[str, str], int] = {}
+    for part, depth, scope in _objects(schema):
+        if isinstance(fields := part.get("properties"), dict) and len(fields) > MAX_PROPERTIES:
+            raise Refusal(field, f"an object of the schema has more than the limit of {MAX_PROPERTIES} properties")
+        if isinstance(reference := part.get("$ref"), str):
+            deepest[scope, reference] = max(deepest.get((scope, reference), 0), depth)
+    if sum(deepest.values()) > MAX_REFERENCE_LEVELS:  # No chain of references is deeper, since none is followed twice.
+        reason = f"the depths of the schema's references add up to more than the limit of {MAX_REFERENCE_LEVELS} levels"
+        raise Refusal(field, reason)
+
+
 def json_rule(schema: Schema, field: str) -> str:
+    _check_size(schema, field)
     text = json.dumps(_exact(schema, field) | {"x-guidance": SPACING})
     if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text)):
-        raise Refusal(field, f"the schema cannot be enforced: {error}")
+        raise Refusal(field, f"the schema cannot be enforced: {error[:MAX_ERROR_CHARACTERS]}")
     return f"%json {text}"
 
 
@@ -68,8 +99,12 @@ def _input_rule(tool: Tool) -> str:
         return "TEXT"
     given = tool.format.definition
     lark = given if tool.format.syntax == "lark" else f"start: /{regex_to_lark(given, '')}/"
-    if error := LLMatcher.validate_grammar(f"start: %lark {{\n{lark}\n}}"):
-        raise Refusal("tools", f"the grammar of {tool.name} cannot be enforced: {error}")
+    if tool.format.syntax == "lark" and sum(map(lark.count, ":([")) > MAX_GRAMMAR_MARKS:  # Its rules and groups.
+        error = f"it has more than the limit of {MAX_GRAMMAR_MARKS} colons and opening brackets"
+    else:
+        error = LLMatcher.validate_grammar(f"start: %lark {{\n{lark}\n}}")
+    if error:
+        raise Refusal("tools", f"the grammar of {tool.name} cannot be enforced: {error[:MAX_ERROR_CHARACTERS]}")
     return f"%lark {{\n{lark}\n}}"
 
 

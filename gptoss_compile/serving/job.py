@@ -48,13 +48,13 @@ def _sampling(body: Body, backend: Backend, rules: str | None) -> Sampling:
         temperature if temperature >= GREEDY_BELOW else 0.0,
         min(max(_first(body.top_k, asked.top_k, own.top_k, 0), 0), backend.vocab_size),
         _first(body.top_p, asked.top_p, own.top_p, 1.0),
-        _first(body.min_p, asked.min_p, 0.0),
+        _first(body.min_p, asked.min_p, own.min_p, 0.0),
         body.seed,
         rules,
         body.logit_bias,
         body.frequency_penalty,
         body.presence_penalty,
-        _first(body.repetition_penalty, asked.repetition_penalty, 1.0),
+        _first(body.repetition_penalty, asked.repetition_penalty, own.repetition_penalty, 1.0),
     )
 
 

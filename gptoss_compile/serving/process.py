@@ -36,7 +36,9 @@ class ProcessStream:
             prompt.sampling = sampling
             arguments = {"input_ids": prompt}, settings | {"do_sample": False}
         else:
-            ids = torch.tensor([generation.prompt])
+            ids, own = torch.tensor([generation.prompt]), engine.generation_config
+            # A request may turn off what the checkpoint turns on.
+            settings |= {key: getattr(sampling, key) for key in ("min_p", "repetition_penalty") if getattr(own, key)}
             arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, settings | {"sampling": sampling}
         self.task = asyncio.create_task(engine._send_request("generate", arguments, self))
         self.task.add_done_callback(lambda _: self.news.set())

@@ -187,6 +187,14 @@ def test_a_request_picks_its_adapter_and_its_salt(client, backend):
         assert (reply.model, backend.latest.adapter, backend.latest.cache_salt) == (model, adapter, model)
 
 
+def test_a_checkpoints_sampling_is_the_default(client, backend, monkeypatch):
+    own = transformers.GenerationConfig(do_sample=True, min_p=0.25, repetition_penalty=1.5)
+    monkeypatch.setattr(backend, "generation_config", own)
+    for fields, expected in (({}, (0.25, 1.5)), ({"min_p": 0, "repetition_penalty": 1}, (0, 1))):
+        client.completions.create(model="base", prompt="a", max_tokens=1, extra_body=fields)
+        assert (backend.latest.sampling.min_p, backend.latest.sampling.repetition_penalty) == expected
+
+
 def test_usage_has_the_cached_tokens(client):
     client.completions.create(model="base", prompt=[5, 6, 7], max_tokens=1)
     usage = client.completions.create(model="base", prompt=[5, 6, 8], max_tokens=1, n=2).usage

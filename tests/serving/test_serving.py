@@ -4,7 +4,6 @@ import asyncio
 import json
 import random
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -595,13 +594,12 @@ def test_a_field_that_cannot_be_honoured_is_named(server, api, fields, named):
     assert refusal.value.param == named and refusal.value.body["message"].startswith(f"{named}: ")
 
 
-def test_a_long_prompt_is_refused_quickly(ask):
-    started = time.monotonic()
+def test_a_long_prompt_is_refused_without_tokenizing_it_all(ask):
     with pytest.raises(
         openai.BadRequestError, match=f"(messages|input): the prompt is too long.*holds {CONTEXT}"
     ) as refusal:
         ask("word " * 4_000_000)
-    assert time.monotonic() - started < 5  # Tokenizing it all would take four times as long.
+    assert int(re.search(r"at least (\d+) tokens", refusal.value.message)[1]) < 10 * CONTEXT
     assert refusal.value.code == "context_length_exceeded"
 
 
