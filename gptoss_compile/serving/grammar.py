@@ -4,6 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
@@ -26,6 +27,8 @@ ANY_ARGUMENTS = f"%json {json.dumps({'type': 'object', 'x-guidance': SPACING})}"
 MAX_REFERENCE_LEVELS = 1024
 MAX_GRAMMAR_MARKS = 1024
 MAX_PROPERTIES = 1024  # The time to compile an object grows with the square of its optional properties.
+# llguidance searches the remainders of a `multipleOf` one by one, and holds them in 32 bits, where they wrap around.
+MAX_STEP_DIGITS, MAX_STEP_EXPONENT = 5, 8  # A power of ten needs no search, so only its exponent counts.
 MAX_ERROR_CHARACTERS = 1000  # llguidance quotes the grammar.
 
 
@@ -72,20 +75,34 @@ def _objects(value: Any, depth: int = 0, scope: str = "") -> Iterator[tuple[Sche
             yield from _objects(item, depth + 1, scope)
 
 
-def _check_size(schema: Schema, field: str) -> None:
+def _check_step(step: Decimal, field: str) -> None:
+    _, digits, exponent = step.normalize().as_tuple()
+    length = len(digits) + max(int(exponent), 0)
+    if abs(int(exponent)) > MAX_STEP_EXPONENT or (length > MAX_STEP_DIGITS and digits != (1,)):
+        limit = f"{MAX_STEP_DIGITS} digits and {MAX_STEP_EXPONENT} decimals"
+        raise Refusal(field, f"the schema cannot be enforced: a multipleOf of {step} is past the limit of {limit}")
+
+
+def _check_limits(schema: Schema, field: str) -> None:
     deepest: dict[tuple[str, str], int] = {}
+    numerator, denominator = 1, 0  # Of the steps' least common multiple, which llguidance uses where they meet.
     for part, depth, scope in _objects(schema):
         if isinstance(fields := part.get("properties"), dict) and len(fields) > MAX_PROPERTIES:
             raise Refusal(field, f"an object of the schema has more than the limit of {MAX_PROPERTIES} properties")
         if isinstance(reference := part.get("$ref"), str):
             deepest[scope, reference] = max(deepest.get((scope, reference), 0), depth)
+        if type(given := part.get("multipleOf")) in (int, float) and given:
+            _check_step(step := abs(Decimal(str(given))), field)
+            above, below = step.as_integer_ratio()
+            numerator, denominator = math.lcm(numerator, above), math.gcd(denominator, below)
+            _check_step(Decimal(numerator) / denominator, field)
     if sum(deepest.values()) > MAX_REFERENCE_LEVELS:  # No chain of references is deeper, since none is followed twice.
         reason = f"the depths of the schema's references add up to more than the limit of {MAX_REFERENCE_LEVELS} levels"
         raise Refusal(field, reason)
 
 
 def json_rule(schema: Schema, field: str) -> str:
-    _check_size(schema, field)
+    _check_limits(schema, field)
     text = json.dumps(_exact(schema, field) | {"x-guidance": SPACING})
     if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text)):
         raise Refusal(field, f"the schema cannot be enforced: {error[:MAX_ERROR_CHARACTERS]}")

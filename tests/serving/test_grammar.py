@@ -1,4 +1,4 @@
-"""The limits that keep llguidance within its stack. Without them, the larger of these inputs end the process."""
+"""The limits that keep llguidance from overflowing its stack, hanging, or miscounting."""
 
 import pytest
 from serving.servers import HAS_SERVER, SMALL_HARMONY, needs_server
@@ -41,6 +41,17 @@ def test_an_object_has_a_limit_and_a_repeated_reference_counts_once():
     assert grammar.json_rule(record(1024), "tools").startswith("%json")
     with pytest.raises(Refusal, match="the limit of 1024 properties"):
         grammar.json_rule(record(1025), "tools")
+
+
+@pytest.mark.parametrize("steps", [[2**24], [99991000], [10**9], [1e-9], [65536, 65521], [10**400]])
+def test_a_step_has_a_limit(steps):
+    with pytest.raises(Refusal, match=r"multipleOf .* the limit of 5 digits"):
+        grammar.json_rule({"allOf": [{"multipleOf": step} for step in steps]}, "tools")
+
+
+def test_usual_steps_are_accepted_together():
+    fields = {str(step): {"type": "number", "multipleOf": step} for step in (1e-8, 0.01, 0.25, 5, 60, 86400)}
+    assert grammar.json_rule({"properties": fields}, "tools").startswith("%json")
 
 
 def test_a_chain_of_rules_has_a_limit():
