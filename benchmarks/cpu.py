@@ -10,6 +10,7 @@ import importlib.util
 import json
 import mmap
 import multiprocessing
+import os
 import resource
 import shutil
 import subprocess
@@ -154,6 +155,14 @@ def _busy_core() -> Iterator[None]:
             other.kill()
 
 
+def _drop_from_cache(folder: Path) -> None:
+    """As after a restart. Else the size of the weights' pages would depend on what the other contender had evicted."""
+    for file in folder.glob("*.safetensors"):
+        with file.open("rb") as opened:
+            os.fsync(opened)
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _ours(folder: Path, threads: int) -> Figures:
     """As llama-bench does it: random tokens, a warm-up, and decode from an empty context."""
     torch.set_num_threads(threads)
@@ -212,6 +221,8 @@ def _compare(run: Run, folder: Path, command: list[str] | None) -> None:
     samples: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     label = f", {GptOssConfig.from_pretrained(folder).num_hidden_layers} layers, {threads} thread{'s' * (threads > 1)}"
     for _ in range(ROUNDS):
+        if sys.platform == "linux":
+            _drop_from_cache(folder)
         found = {OURS: _in_new_process(_ours, folder, threads)}
         rate = _read_rate()
         found["torch.sum's rate"] = {DECODE: {"tok/s": rate / size, "GB/s": rate / 1e9}}

@@ -22,7 +22,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..diagnostics.log import first_line
-from ..ops import mxfp4
+from ..ops import cpu, mxfp4
 from ..ops.packed import Packed, empty_like
 from ..passes.experts import WEIGHTS
 from . import experts as weights
@@ -71,6 +71,7 @@ class _Loader(HfQuantizer):
         """transformers 5.17 does not compare shapes when a quantizer is at work."""
         for name, parameter in model.named_parameters():
             _check_shape(name, parameter.shape, self.shapes.get(name, parameter.shape))
+            cpu.prefer_huge_pages(parameter)
 
 
 def _check_shape(name: str, found: Any, wanted: Any) -> None:

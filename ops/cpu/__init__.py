@@ -7,7 +7,9 @@ threads. None records a gradient.
 import contextvars
 import ctypes
 import functools
+import mmap
 import struct
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +21,7 @@ from . import build
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 CODES = {dtype: code for code, dtype in enumerate((*DTYPES, torch.int8, torch.uint8, torch.int64, torch.int32))}
+HUGE_PAGE_BYTES = 2 << 20
 Tensors = tuple[Tensor | None, ...]
 _wanted = contextvars.ContextVar("wanted", default=True)
 
@@ -53,6 +56,14 @@ def serves(x: Tensor) -> bool:
 def _is_plain(x: Tensor) -> bool:
     """A subclass, such as a quantized weight, may have no memory of its own."""
     return type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu
+
+
+def prefer_huge_pages(weight: Tensor) -> None:
+    """Ask Linux for huge pages where it has yet to read a mapped weight in. Small ones miss the TLB often."""
+    if sys.platform == "linux" and _is_plain(weight) and weight.is_contiguous() and weight.nbytes >= HUGE_PAGE_BYTES:
+        before = weight.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(weight.data_ptr() - before), ctypes.c_size_t(weight.nbytes + before)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

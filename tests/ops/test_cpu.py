@@ -1,6 +1,7 @@
 import functools
 import itertools
 import os
+import re
 import shutil
 import signal
 import struct
@@ -15,7 +16,9 @@ import torch
 from accuracy import assert_accurate, error, widened
 from torch.nn.functional import linear
 
+from benchmarks import models
 from benchmarks.models import packed
+from gptoss_compile import optimize
 from gptoss_compile.ops import cpu, mxfp4, target
 from gptoss_compile.ops.attention import portable
 from gptoss_compile.ops.attention.mask import Mask
@@ -25,6 +28,7 @@ from gptoss_compile.ops.moe import on_cpu
 from gptoss_compile.ops.moe.reference import Experts, Projection, swiglu
 from gptoss_compile.ops.moe.reference import reference as mxfp4_moe
 from gptoss_compile.ops.norm.reference import reference as add_rms_norm
+from gptoss_compile.weights.loading import load
 
 each_dtype = pytest.mark.parametrize("dtype", cpu.DTYPES, ids=str)
 HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -464,6 +468,16 @@ def test_a_forked_child_starts_its_own_workers(kernels):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+def test_large_weights_are_loaded_with_a_wish_for_huge_pages(tmp_path):
+    optimize(models.build("tiny", "cpu", vocab_size=12000)).save_pretrained(tmp_path)
+    head = load(tmp_path)[0].lm_head.weight
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    for address in head.data_ptr(), head.data_ptr() + head.nbytes - 1:
+        (flags,) = (flags for start, end, flags in mappings if int(start, 16) <= address < int(end, 16))
+        assert "hg" in flags.split()
 
 
 @pytest.fixture
