@@ -107,7 +107,7 @@ def _library(command: list[str], text: str) -> ctypes.CDLL:
 
 def _with_openmp(library: ctypes.CDLL) -> ctypes.CDLL:
     """The workers take their cores from PyTorch's OpenMP threads, if it has any. Each runtime has GCC's entry point."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
     ctypes.c_void_p.in_dll(library, "start_team").value = ctypes.cast(start, ctypes.c_void_p).value
     return library
 
