@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from gptoss_compile.diagnostics.log import first_line
+from gptoss_compile.log import first_line
 
 GIB = 1 << 30
 OURS, STOCK = "ours", "stock"

@@ -1,6 +1,5 @@
 """`optimize`, `restore` and `from_pretrained`."""
 
-import copy
 import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -9,18 +8,18 @@ import torch
 from torch import nn
 from transformers import GptOssForCausalLM
 
-from . import generation, options
-from .compile.graphs import NOT_EXACT
-from .diagnostics.log import NotFusedError
-from .hf.overrides import override, remove_overrides
+from . import legacy, options
+from .compile.traces import NOT_EXACT
+from .hf.cover import uncover
+from .hf.install import install
+from .log import NotFusedError
 from .ops.packed import pack
 from .ops.target import why_no_kernels
-from .passes.stock import ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION
-from .runtime import model as runtime
-from .runtime.cover import uncover
+from .passes.fusion import Pass
+from .passes.stock import ATTENTION_IMPLEMENTATION
 from .state import ATTRIBUTE, Original, State, parts_of, required_state, state_of
 from .weights import experts as weights
-from .weights import loading, rounding, saving
+from .weights import loading, rounding
 
 Model = TypeVar("Model", bound=nn.Module)
 FP16 = "gpt-oss's activations can overflow fp16. Load the model in bf16"
@@ -35,6 +34,7 @@ def optimize(
     dump_dir: str | os.PathLike[str] | None = None,
     loss_only: bool = False,
     invariant: bool = False,
+    passes: Iterable[Pass] = (),
 ) -> Model:
     """Make a stock gpt-oss model run on fused ops, and return it. It compiles when it is first called.
 
@@ -44,9 +44,11 @@ def optimize(
     dump_dir   A folder for each graph before and after each pass.
     loss_only  When training with labels, fuse `lm_head` with the loss and return `logits=None`.
     invariant  A row's logits depend on its own tokens alone, to the bit, whatever the batch and the route.
+    passes     Passes of your own, which see each layer's graph before ours do.
     """
     outer, backbone = parts_of(model)
-    chosen = options.checked(experts, strict, disable, dump_dir, loss_only, invariant)
+    chosen = options.checked(experts, strict, disable, dump_dir, loss_only, invariant, passes)
+    legacy.upgrade(outer)
     if loss_only and not isinstance(outer, GptOssForCausalLM):
         raise ValueError(f"loss_only needs a model with a language modelling head, not {type(outer).__name__}")
     loading.reset_kernels(outer)
@@ -59,24 +61,12 @@ def optimize(
     if packed is None and strict and "experts" not in chosen.disable:
         raise NotFusedError(NOT_EXACT)
 
-    config, previous = backbone.config, state_of(backbone)
-    original = previous.original if previous else Original(config._attn_implementation, config._experts_implementation)
+    original = previous.original if (previous := state_of(backbone)) else Original()
     state = State(chosen, original)
     if experts == "dense":
         weights.unpack(backbone, original.trainable)
     original.trainable |= weights.install(backbone, packed or {})
-    _remove(outer)
-    _select(outer, ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION)
-    setattr(backbone, ATTRIBUTE, state)
-    override(backbone, "forward", runtime.forward)
-    override(backbone, "_apply", runtime.forget)
-    override(outer, "save_pretrained", saving.save_pretrained)
-    for module in weights.experts_of(backbone):
-        override(module, "_apply", weights.move)
-    if isinstance(outer, GptOssForCausalLM):
-        generation.install(outer)
-    runtime.cover_model(backbone, state, getattr(outer, "lm_head", None))
-
+    install(outer, backbone, state)
     for note in (FP16 if backbone.dtype == torch.float16 else "", why_no_kernels(backbone.device), quantizer.summary()):
         if note:
             state.log.warn_once(note)
@@ -86,10 +76,10 @@ def optimize(
 def restore(model: Model) -> Model:
     """Undo `optimize`, and return the model. Packed experts become dense, at nearly four times their size."""
     outer, backbone = parts_of(model)
+    legacy.upgrade(outer)
     if state := state_of(backbone):
         weights.unpack(backbone, state.original.trainable)
-        _remove(outer)
-        _select(outer, state.original.attention, state.original.experts)
+        uncover(outer)
         delattr(backbone, ATTRIBUTE)
     return model
 
@@ -103,10 +93,11 @@ def from_pretrained(
     dump_dir: str | os.PathLike[str] | None = None,
     loss_only: bool = False,
     invariant: bool = False,
+    passes: Iterable[Pass] = (),
     **transformers_arguments: Any,
 ) -> Any:
     """Load a gpt-oss model, keeping MXFP4 experts packed, and `optimize` it with these options."""
-    chosen = options.checked(experts, strict, disable, dump_dir, loss_only, invariant)
+    chosen = options.checked(experts, strict, disable, dump_dir, loss_only, invariant, passes)
     # Our ops take the place of these implementations, so they need not be installed or fetched.
     attention = transformers_arguments.pop("attn_implementation", None)
     transformers_arguments.pop("experts_implementation", None)
@@ -115,22 +106,6 @@ def from_pretrained(
     model, info = loading.load(name_or_path, stays_packed=experts != "dense", **transformers_arguments)
     if experts == "dense":
         weights.unpack(model.base_model, weights.keys(model.base_model))
-    original = required_state(optimize(model, **vars(chosen)).base_model).original
-    original.attention, original.trainable = attention or original.attention, weights.keys(model.base_model)
+    model.config._attn_implementation = attention or ATTENTION_IMPLEMENTATION
+    required_state(optimize(model, **vars(chosen)).base_model).original.trainable = weights.keys(model.base_model)
     return (model, info) if wants_info else model
-
-
-def _remove(model: nn.Module) -> None:
-    remove_overrides(model)
-    uncover(model)
-
-
-def _select(model: Any, attention: str | None, experts: str | None) -> None:
-    """Set the implementations on a copy of the config, since other models may share it."""
-    shared = model.config
-    if (shared._attn_implementation, shared._experts_implementation) != (attention, experts):
-        config = copy.deepcopy(shared)
-        config._attn_implementation, config._experts_implementation = attention, experts
-        for module in model.modules():
-            if vars(module).get("config") is shared:
-                module.config = config

@@ -1,13 +1,18 @@
 """What `optimize` keeps on a model, and how it is found again."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers import GptOssModel, GptOssPreTrainedModel
 
-from .diagnostics.log import Log
+from .log import Log
 from .options import Options
+
+if TYPE_CHECKING:
+    from .hf.backbone import Backbone
+    from .hf.generate_batch import Manager
+    from .runtime.cuda_graphs import CudaGraphCache
 
 ATTRIBUTE = "_gptoss_compile"
 
@@ -16,9 +21,17 @@ ATTRIBUTE = "_gptoss_compile"
 class Original:
     """What `restore` puts back."""
 
-    attention: str | None
-    experts: str | None
     trainable: set[str] = field(default_factory=set)  # The expert weights that packing froze, by path.
+
+
+@dataclass
+class Kept:
+    """What is made on first use. It holds on to weights and to a device's memory."""
+
+    backbone: "Backbone | None" = None
+    graphs: dict[object, list["CudaGraphCache"]] = field(default_factory=dict)  # Those not in use, for each stream.
+    rehearsed: set[object] = field(default_factory=set)
+    manager: "Manager | None" = None
 
 
 @dataclass
@@ -26,11 +39,13 @@ class State:
     options: Options
     original: Original
     log: Log = field(default_factory=Log)
-    kept: dict[Any, Any] = field(default_factory=dict)  # CUDA graphs and the like, made on first use.
+    kept: Kept = field(default_factory=Kept)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model keeps nothing of the original's runs."""
-        return State, (self.options, self.original)
+        from . import _revive
+
+        return _revive, ("state", vars(self.options), vars(self.original))
 
 
 def parts_of(model: Any) -> tuple[Any, Any]:

@@ -1,37 +1,44 @@
 """For tests that pin down how a model is rewritten."""
 
-import inspect
-from dataclasses import replace
-from typing import Any
-
 from torch import nn
 from torch.fx import GraphModule
 
-from .compile import graphs, kinds
+from .compile import kinds
+from .compile.canonical import canonical_copy, describe
+from .compile.splitting import Cuts
+from .compile.traces import trace_for
+from .compile.tracing import Mode
 from .diagnostics.reporting import layer_inputs
 from .hf import user_code
-from .passes import MAIN_PASSES
+from .passes import LAYER_PASSES, MAIN_PASSES
 from .passes.render import layer_lines
 from .state import parts_of, required_state
 
 __all__ = ["snapshot"]
 
 
-def snapshot(model: nn.Module, layer: int = 1, **inputs: Any) -> str:
-    """One decoder layer's graph, once the public ops are in it, as text for `expecttest`. Nothing is computed.
+def snapshot(model: nn.Module, layer: int = 1, after: str = MAIN_PASSES[-1].name) -> str:
+    """One decoder layer's graph, as text for `expecttest`. Nothing is computed.
 
-    `inputs` are arguments of the backbone's forward. One graph serves them all, so they change nothing.
+    `after` names a pass, or is "stock". By default the public ops are in the graph, and none of the private ones.
     """
     _, backbone = parts_of(model)
-    inspect.signature(backbone.forward).bind(**inputs)
-    module, stages = backbone.layers[min(layer, len(backbone.layers) - 1)], []
+    options, count = required_state(backbone).options, len(backbone.layers)
+    names = ["stock", *(each.name for each in (*options.passes, *LAYER_PASSES))]
+    if not -count <= layer < count:
+        raise IndexError(f"the model has no layer {layer}: it has {count}")
+    if after not in names:
+        raise ValueError(f"after must be one of {', '.join(names)}, not {after!r}")
+    module, stages = backbone.layers[layer], dict[str, str]()
 
     def observe(stage: str, graph: GraphModule) -> None:
-        stages.append("\n".join(line.text for line in layer_lines(graph)))
+        stages[stage] = "\n".join(line.text for line in layer_lines(graph))
 
-    obstacle = user_code.inside(module)
-    if not obstacle:
-        options, mode = required_state(backbone).options, graphs.Mode(layer_inputs(backbone), None, False)
-        kind = kinds.LAYER._replace(passes=MAIN_PASSES)
-        obstacle = graphs.build(kind, module, mode, replace(options, invariant=False), observe).obstacle
-    return stages[-1] if stages else f"The layer runs as Python, because {obstacle}"
+    if not (obstacle := user_code.inside(module, dict.fromkeys(kinds.LAYER.parts, module))):
+        trace = trace_for(kinds.LAYER, module, describe(canonical_copy(module)), Mode(layer_inputs(backbone)), options)
+        if trace.graph and not trace.reads.foreign:
+            chosen = (*options.passes, *LAYER_PASSES)[: names.index(after)]
+            trace.rewritten(0, len(trace.graph.edges) - 1, Cuts(), chosen, observe)
+            return stages[after]
+        obstacle = trace.reads.foreign or trace.obstacle
+    return f"The layer runs as Python, because {obstacle}"

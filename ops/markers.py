@@ -1,4 +1,4 @@
-"""Ops that only mark a place in a graph: its results, a cache's update, and the steps of a mask's reduction.
+"""Ops that only mark a place in a graph: a module's edge, a cache's update, and the steps of a mask's reduction.
 
 Inductor must leave those steps alone. torch 2.11 writes invalid code when it fuses a lookup (in C++) or a search (in
 Triton) into a reduction.
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 
-@torch.library.custom_op("gptoss::_results", mutates_args=())
-def results(tensors: list[Tensor]) -> Tensor:
-    return tensors[0].new_empty(0)
+@torch.library.custom_op("gptoss::_boundary", mutates_args=())
+def boundary(x: Tensor, path: str, leaves: bool) -> Tensor:
+    """An argument of the module at `path`, or a result if it `leaves` the module."""
+    return x.clone()
 
 
 @torch.library.custom_op("gptoss::_cache_update", mutates_args=())
@@ -40,7 +41,7 @@ def checked_key_mask(key_mask: Tensor, start: Tensor, end: Tensor, counts: Tenso
     return key_mask.clone(memory_format=torch.contiguous_format)
 
 
-results.register_fake(lambda tensors: tensors[0].new_empty(0))
+boundary.register_fake(lambda x, *_: x.clone())
 cache_update.register_fake(lambda k, v: (k.clone(), v.clone()))
 lookup.register_fake(lambda table, indices: table[tuple(indices)].contiguous())
 first_queries.register_fake(lambda end, keys: end.new_empty(end.shape[0], keys))

@@ -1,7 +1,7 @@
 """The passes that rewrite Dynamo's graph of the stock model into our ops, in order."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -10,7 +10,7 @@ from .. import ops as ops  # Registers them.
 from .attention import Attention
 from .experts import Experts
 from .fusion import Outcome, Pass, warn_off
-from .graph import name_parameters, normalize, scopes
+from .graph import normalize, scopes
 from .last_layer import LastLayer
 from .loss import Loss
 from .norm import Norm
@@ -23,6 +23,7 @@ MAIN_PASSES: tuple[Pass, ...] = (Attention(), Experts(), Norm())  # They put in 
 LAYER_PASSES: tuple[Pass, ...] = (*MAIN_PASSES, Rope(), MergedQkv(), Router(), Linear(), Residual(), LastLayer())
 LOSS_PASSES: tuple[Pass, ...] = (Loss(),)
 PASSES: tuple[Pass, ...] = (*LAYER_PASSES, *LOSS_PASSES)
+Observer = Callable[[str, GraphModule], None]  # Given the stage's name.
 DISABLED = "the pass is disabled"
 
 
@@ -48,17 +49,11 @@ def _run(rewriter: Pass, module: GraphModule) -> list[Outcome]:
         return [Outcome(rewriter.name, "", "declined", reason)]
 
 
-def rewrite(
-    module: GraphModule,
-    inputs: list[Any],
-    passes: Sequence[Pass],
-    disable: Collection[str] = (),
-    paths: Mapping[int, str] | None = None,
-    observe: Callable[[str, GraphModule], None] = lambda stage, module: None,
+def run(
+    module: GraphModule, passes: Sequence[Pass], disable: Collection[str] = (), observe: Observer = lambda *_: None
 ) -> list[Outcome]:
-    """Rewrite `module` in place. `paths` names parameters by `id`, and `observe` sees the graph at each stage."""
+    """Rewrite a graph whose parameters are named, in place. `observe` sees it at each stage."""
     outcomes: list[Outcome] = []
-    name_parameters(module, inputs, paths or {})
     for scope in scopes(module):
         normalize(scope.graph)
     observe("stock", module)

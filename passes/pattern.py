@@ -2,10 +2,10 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -62,6 +62,17 @@ def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     return types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
 
 
+@contextmanager
+def outside_any_trace() -> Iterator[None]:
+    """For a trace of our own in the middle of someone's compilation, whose contexts and timers it must not touch."""
+    timers, torch._dynamo.utils.CHROMIUM_EVENT_LOG = torch._dynamo.utils.CHROMIUM_EVENT_LOG, None
+    try:
+        with torch._guards.tracing(None), torch._guards.compile_context(None):  # type: ignore[arg-type]
+            yield
+    finally:
+        torch._dynamo.utils.CHROMIUM_EVENT_LOG = timers
+
+
 def _call(code: Callable[[], Any]) -> Any:
     return code()
 
@@ -75,9 +86,7 @@ def _dynamo_graph(code: Callable[[], Any]) -> tuple[GraphModule, list[Any], list
         count = len(tree_leaves(module.graph.output_node().args))
         return lambda *_: list(torch.arange(count, device="cpu"))
 
-    # This runs inside the compilation of the model, whose contexts it must not join and whose timers it would reset.
-    own_timers = mock.patch.object(torch._dynamo.utils, "CHROMIUM_EVENT_LOG", None)
-    with torch._guards.tracing(None), torch._guards.compile_context(None), own_timers:  # type: ignore[arg-type]
+    with outside_any_trace():
         order = torch.compile(fresh_copy(_call), backend=backend, fullgraph=True, dynamic=False)(code)
     module, inputs = seen
     return module, inputs, [module.graph.output_node().args[0][int(index)] for index in tree_leaves(order)]

@@ -35,7 +35,7 @@ def normed_code(router: Tensor, bias: Tensor, top_k: int, **normed: Any) -> Call
     def code() -> tuple[Tensor, ...]:
         hidden, total = norm.fused(**normed)
         rows = hidden.reshape(-1, hidden.shape[-1])
-        return *route(rows), rows, total
+        return *route(rows), rows, total, hidden
 
     return code
 
@@ -44,7 +44,7 @@ def normed_fused(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, router: Tensor, bias: Tensor, top_k: int
 ) -> tuple[Tensor, ...]:
     results = torch.ops.gptoss._norm_route(x, residual, weight, eps, router, bias, top_k, False)
-    return results[4], results[3], results[2], results[0].flatten(0, 1), results[1]
+    return results[4], results[3], results[2], results[0].flatten(0, 1), results[1], results[0]
 
 
 def _compute_first(node: Node) -> None:

@@ -16,10 +16,10 @@ import graph_simulator
 import interpreter
 
 from benchmarks.harness import free_memory
-from gptoss_compile.compile import graphs
+from gptoss_compile.compile import traces
 from gptoss_compile.ops import target
 from gptoss_compile.passes import fusion, pattern
-from gptoss_compile.runtime.replay import Replays
+from gptoss_compile.runtime.cuda_graphs import CudaGraphCache
 
 
 def pytest_collection_modifyitems(items):
@@ -43,16 +43,16 @@ def card_given_back(request):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Short calls run as CUDA graphs over rings, simulated without a GPU. The list gets an entry for each replay."""
+    """Short calls run as CUDA graphs, simulated without a GPU. The list gets an entry for each replay."""
     if not torch.cuda.is_available():
         graph_simulator.install(monkeypatch)
-    seen, capture = [], Replays.capture
+    seen, capture = [], CudaGraphCache.capture
 
     def counted(self, body):
         replay = capture(self, body)
         return lambda: seen.append(1) or replay()
 
-    monkeypatch.setattr(Replays, "capture", counted)
+    monkeypatch.setattr(CudaGraphCache, "capture", counted)
     return seen
 
 
@@ -67,7 +67,7 @@ def route(request):
 @pytest.fixture
 def retraced(monkeypatch):
     """No graph or pattern is shared with other tests."""
-    monkeypatch.setattr(graphs, "_graphs", type(graphs._graphs)())
+    monkeypatch.setattr(traces, "_traces", type(traces._traces)())
     fresh = functools.cache(pattern.traced.__wrapped__)
     for module in (pattern, fusion):
         monkeypatch.setattr(module, "traced", fresh)

@@ -1,7 +1,7 @@
 """CUDA graphs on a CPU, so that a stale graph fails there too.
 
 As a real one does, a tape fixes every number and address that it saw, runs nothing while it is recorded, and cannot
-read a value on the host. Attention finds the cache by the addresses in `where`.
+read a value on the host. Attention finds the cache by the addresses in `kv_pointers`.
 """
 
 import functools
@@ -12,10 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gptoss_compile.compile.units import Bound
+from gptoss_compile.compile.modules import BoundGraph
+from gptoss_compile.engine import kv_cache
 from gptoss_compile.ops import cpu
-from gptoss_compile.runtime import cache
-from gptoss_compile.runtime.replay import Replays
+from gptoss_compile.runtime.cuda_graphs import CudaGraphCache
 
 KEYS_AT = {torch.ops.gptoss._paged_attention.default: 9, torch.ops.gptoss._store.default: 3}
 pools = weakref.WeakValueDictionary()
@@ -31,7 +31,7 @@ def fixed(values):
 
 
 def again(op, args, kwargs, recorded):
-    args = with_cache(op, args, lambda _, __, where: pools[int(where[0])].flatten(2, 3).unbind())
+    args = with_cache(op, args, lambda _, __, kv_pointers: [pools[address] for address in kv_pointers.tolist()[:2]])
     with torch.inference_mode():
         for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
             if isinstance(old, torch.Tensor):
@@ -47,7 +47,8 @@ class Tape(TorchDispatchMode):
         if op is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("a graph cannot read a value on the host")
         self.in_op = True
-        result = op(*with_cache(op, args, lambda keys, values, _: (keys.clone(), values.clone())), **kwargs or {})
+        harmless = with_cache(op, args, lambda keys, values, _: (keys.clone(), values.clone()))
+        result = None if op is torch.ops.aten._foreach_copy_.default else op(*harmless, **kwargs or {})
         self.in_op = False
         if not (op.is_view and torch._C._is_alias_of(tree_leaves(result)[0], args[0])):  # `to` may copy.
             self.steps.append(functools.partial(again, op, *fixed((args, kwargs or {}, result))))
@@ -69,11 +70,10 @@ def install(monkeypatch):
             body()
         return tape.replay
 
-    def place(layer, pool, stock=cache.Resident.place):
-        pools[pool.data_ptr()] = pool
-        stock(layer, pool)
+    def kv_pointers_of(*halves, stock=kv_cache.kv_pointers_of):
+        pools.update({half.data_ptr(): half for half in halves})
+        return stock(*halves)
 
-    monkeypatch.setattr(Replays, "capture", capture)
-    monkeypatch.setattr(Bound, "capturable", property(lambda bound: not bound.autocasts))
-    monkeypatch.setattr(cache.Resident, "place", place)
-    monkeypatch.setattr(cache, "uses_rings", lambda like: True)
+    monkeypatch.setattr(CudaGraphCache, "capture", capture)
+    monkeypatch.setattr(BoundGraph, "can_capture", lambda bound, _: not bound.trace.mode.autocast)
+    monkeypatch.setattr(kv_cache, "kv_pointers_of", kv_pointers_of)

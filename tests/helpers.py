@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 from benchmarks import models
 from gptoss_compile import optimize, report
 from gptoss_compile.cli import SMALL_MODEL
-from gptoss_compile.runtime import replay
+from gptoss_compile.runtime import cuda_graphs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPERT_WEIGHTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -55,7 +55,7 @@ def counting_ops():
     No CUDA graph is replayed meanwhile, since it would hide them.
     """
     counts = collections.Counter()
-    with torch.autograd.profiler.profile() as profile, mock.patch.object(replay, "MOST_TOKENS", 0):
+    with torch.autograd.profiler.profile() as profile, mock.patch.object(cuda_graphs, "MOST_TOKENS", 0):
         yield counts
     names = (event.name() for event in profile.kineto_results.events())
     counts.update(name.removeprefix("gptoss::") for name in names if name.startswith("gptoss::"))

@@ -6,7 +6,7 @@ It is the one route that traces a whole model, and the one that ends in Inductor
 import functools
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,13 @@ import torch
 import torch._dynamo
 from torch.fx import GraphModule
 
-from .. import ops, passes
+from .. import ops
 from ..diagnostics.dumps import Dump
-from ..diagnostics.log import first_line, logger
+from ..log import first_line, logger
 from ..options import checked
+from ..passes import MAIN_PASSES, run
+from ..passes.fusion import Outcome, Pass
+from ..passes.graph import name_parameters
 
 INDUCTOR_DEVICES = ("cpu", "cuda", "xpu")
 
@@ -53,14 +56,24 @@ def inductor(
         return module.forward
 
 
+def rewrite(
+    module: GraphModule, inputs: Sequence[Any], *, passes: Iterable[Pass] = (), disable: Iterable[str] = ()
+) -> list[Outcome]:
+    """Put our public ops into a graph that Dynamo handed to a backend, in place, after any `passes` of your own."""
+    options = checked("dense", False, disable, None, False, passes=passes)
+    dump = Dump("graph", options.dump_dir)
+    name_parameters(module, list(inputs), {})
+    outcomes = run(module, (*options.passes, *MAIN_PASSES), options.disable, dump.observe)
+    dump.finish(outcomes)
+    return outcomes
+
+
 @torch._dynamo.register_backend(name="gptoss")  # type: ignore[misc, call-arg]
 def gptoss(
     module: GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The caller has no report to ask, so each reason for a miss is logged."""
-    dump = Dump("graph", checked("dense", False, (), None, False).dump_dir)
-    outcomes = passes.rewrite(module, inputs, passes.MAIN_PASSES, observe=dump.observe)
-    dump.finish(outcomes)
+    outcomes = rewrite(module, inputs)
     for name, reason in sorted({(o.pass_name, o.reason) for o in outcomes if o.status == "declined"}):
         logger.warning(f"gptoss_compile: the {name} pass declined: {reason}")
     return inductor(module, inputs, mode, options)

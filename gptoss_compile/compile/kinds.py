@@ -4,51 +4,52 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..passes import LAYER_PASSES, LOSS_PASSES
 from ..passes.fusion import Pass
 from ..passes.stock import CACHE_ARGUMENT
-from .tracing import results
+
+ATTENTION_PATH, ROUTER_PATH = "self_attn", "mlp.router"
+LAYER_PARTS = (
+    *("input_layernorm", ATTENTION_PATH, "post_attention_layernorm", "mlp", ROUTER_PATH, "mlp.experts"),
+    *(f"{ATTENTION_PATH}.{name}_proj" for name in "qkvo"),
+)
 
 
 class Kind(NamedTuple):
     name: str
     path: str  # Where such a module could lie in a model. The passes find their sites by it.
-    call: Callable[..., Tensor]
+    call: Callable[..., Any]
     attends: bool = False
     passes: tuple[Pass, ...] = LAYER_PASSES
+    parts: tuple[str, ...] = ()  # The modules inside it at whose edges its graph can be cut.
 
 
 class _Cache:
     """It never reads the layer's number, so one graph serves every layer."""
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         return torch.ops.gptoss._cache_update(keys, values)
 
 
-def _first(result: Any) -> Tensor:
+def _attending(module: nn.Module, hidden: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
+    result = module(hidden, attention_mask=mask, position_embeddings=(cos, sin), **{CACHE_ARGUMENT: _Cache()})
     return result[0] if isinstance(result, tuple) else result
 
 
-def _attending(module: Any, hidden: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
-    arguments = {"attention_mask": mask, "position_embeddings": (cos, sin), CACHE_ARGUMENT: _Cache()}
-    return results(_first(module(hidden, **arguments)))
+def _plain(module: nn.Module, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+    return module(*inputs)
 
 
-def _plain(module: Any, *inputs: Tensor) -> Tensor:
-    result = module(*inputs)
-    return results(*result) if isinstance(result, tuple) else results(result)
-
-
-def _loss(head: Any, hidden: Tensor, targets: Tensor, count: Tensor | None = None) -> Tensor:
+def _loss(head: nn.Module, hidden: Tensor, targets: Tensor, count: Tensor | None = None) -> Tensor:
     """`targets` are the shifted labels, with one more axis."""
     logits = head(hidden)
-    return results(ForCausalLMLoss(logits, None, logits.shape[-1], count, shift_labels=targets))
+    return ForCausalLMLoss(logits, None, logits.shape[-1], count, shift_labels=targets)
 
 
-LAYER = Kind("layer", "layers.0", _attending, True)
+LAYER = Kind("layer", "layers.0", _attending, True, parts=LAYER_PARTS)
 ATTENTION = Kind("attention", "layers.0.self_attn", _attending, True)
 MLP = Kind("mlp", "layers.0.mlp", _plain)
 ROUTER = Kind("router", "layers.0.mlp.router", _plain)

@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from .. import legacy
 from ..compile import kinds
-from ..compile.graphs import Input
-from ..compile.units import Unit
+from ..compile.modules import CompiledModule
+from ..compile.tracing import Input
 from ..hf import user_code
+from ..log import Compile, Fallback, Log
 from ..ops.target import implementation
 from ..passes import DISABLED, MAIN_PASSES, PASSES
 from ..passes.fusion import Outcome
@@ -19,7 +21,6 @@ from ..passes.graph import plain_path
 from ..state import State, parts_of, required_state
 from ..weights import experts as weights
 from ..weights.offloading import on_the_host
-from .log import Compile, Log
 
 UNSEEN = "did not run in any graph"
 COLUMNS = ("pass", "module", "layers", "status", "reason")
@@ -36,6 +37,7 @@ class Report:
     compiles: list[Compile]
     loop: str
     notes: list[str]
+    shared_tokens: int = 0  # Tokens that were not computed, since another row or request began with them.
 
     @property
     def misses(self) -> list[Outcome]:
@@ -57,6 +59,7 @@ class Report:
     def _facts(self) -> list[str]:
         facts = [f"Kernels: {self.kernels}", f"Memory saved by packed experts: {self.bytes_saved / MIB:,.0f} MiB"]
         facts += [f"Generation: {self.loop}"] if self.loop else []
+        facts += [f"Shared prompt tokens: {self.shared_tokens:,}"] if self.shared_tokens else []
         facts += [f"Compiled the {c.graph} in {c.seconds:.1f} s: {c.cause}" for c in self.compiles]
         return facts + [f"Note: {note}" for note in self.notes]
 
@@ -89,15 +92,17 @@ def layer_inputs(backbone: Any) -> tuple[Input, Input, Input]:
 def _dry_run(backbone: Any, state: State) -> Log:
     """Rewrite the graphs of a forward. Nothing is computed."""
     trial, inputs = State(replace(state.options, strict=False), state.original), layer_inputs(backbone)
-    units = {f"layers.{number}": (kinds.LAYER, layer, inputs) for number, layer in enumerate(backbone.layers)}
-    for path, arguments in (units | {"norm": (kinds.NORM, backbone.norm, inputs[:1])}).items():
-        bound = Unit(trial, path).bind(*arguments)
-        trial.log.ran[path] = bound if isinstance(bound, str) else bound.outcomes
+    modules = {f"layers.{number}": (kinds.LAYER, layer, inputs) for number, layer in enumerate(backbone.layers)}
+    for path, arguments in (modules | {"norm": (kinds.NORM, backbone.norm, inputs[:1])}).items():
+        try:
+            trial.log.ran[path] = CompiledModule(trial, path).bind(*arguments).outcomes
+        except Fallback as reason:
+            trial.log.ran[path] = str(reason)
     return trial.log
 
 
 def _sites(backbone: nn.Module, state: State, ran: dict[str, list[Outcome] | str]) -> list[Outcome]:
-    """One outcome for each pass and module. One in no graph has the reason of the innermost unit around it."""
+    """One outcome for each pass and module. One in no graph has the reason of the innermost module around it."""
     sites: dict[tuple[str, str], Outcome] = {}
     for rewriter in MAIN_PASSES:
         for path, _ in backbone.named_parameters():
@@ -109,13 +114,14 @@ def _sites(backbone: nn.Module, state: State, ran: dict[str, list[Outcome] | str
                 sites[rewriter.name, module] = Outcome(rewriter.name, module, "skipped" if off else "declined", reason)
     for outcomes in ran.values():
         sites |= {(o.pass_name, o.module): o for o in outcomes if isinstance(o, Outcome)}
-    order = [rewriter.name for rewriter in PASSES]
+    order = [rewriter.name for rewriter in (*state.options.passes, *PASSES)]
     return sorted(sites.values(), key=lambda site: order.index(site.pass_name))
 
 
 def report(model: nn.Module) -> Report:
     """What ran in the model's latest call. Before its first, what a plain forward would run."""
-    _, backbone = parts_of(model)
+    outer, backbone = parts_of(model)
+    legacy.upgrade(outer)
     state = required_state(backbone)
     log = state.log
     ran = dict(log.ran if log.calls else _dry_run(backbone, state).ran)
@@ -129,4 +135,5 @@ def report(model: nn.Module) -> Report:
         compiles=list(log.compiles.values()),
         loop=log.loop,
         notes=[*log.notes, *([where] if size else []), *in_python],
+        shared_tokens=log.shared_tokens,
     )

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from .. import legacy
+from ..hf.cover import as_stock
+from ..hf.layers import cover_layers
+from ..hf.parts import cover_parts
 from ..hf.views import real_config
 from ..ops.packed import Packed
 from ..passes.fusion import Outcome
-from ..runtime.cover import as_stock
-from ..runtime.parts import cover_parts
-from ..state import State, parts_of, required_state
+from ..passes.stock import ATTENTION_IMPLEMENTATION
+from ..state import Kept, State, parts_of, required_state
 from ..weights.experts import experts_of
 from .accuracy import allowed_error, median_error
 
@@ -101,7 +104,6 @@ def _stock_calls(backbone: Any, inputs: dict[str, Any]) -> dict[nn.Module, Call]
 def _op_checks(backbone: Any, calls: dict[nn.Module, Call], real: Tensor, state: State) -> Iterator[Check]:
     for number, layer in enumerate(backbone.layers):
         cover_parts(layer, state, f"layers.{number}")
-        cover_parts(layer.mlp, state, f"layers.{number}.mlp")
         summands = calls[layer.self_attn][2], calls[layer][0][0]
         for name, part, args, kwargs in (
             ("attention", "self_attn", *calls[layer.self_attn][:2]),
@@ -128,7 +130,8 @@ def verify(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Verification
 
     Each op gets the inputs that it has in a stock run, so the first check that fails names the cause.
     """
-    _, backbone = parts_of(model)
+    outer, backbone = parts_of(model)
+    legacy.upgrade(outer)
     state = required_state(backbone)
     given = {"input_ids": inputs} if isinstance(inputs, Tensor) else dict(inputs)
     arguments = {
@@ -141,6 +144,7 @@ def verify(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Verification
     real = arguments.get("attention_mask", torch.ones_like(arguments["input_ids"])).flatten() != 0
     arguments |= {"use_cache": False, "return_dict": True}
     modes = {module: module.training for module in backbone.modules()}
+    chosen, backbone.config._attn_implementation = backbone.config._attn_implementation, ATTENTION_IMPLEMENTATION
     try:
         with torch.no_grad():
             calls = _stock_calls(backbone.eval(), arguments)
@@ -151,6 +155,8 @@ def verify(model: nn.Module, inputs: Tensor | Mapping[str, Any]) -> Verification
                 exact = _in_fp32(layer, exact, **calls[layer][1])
             results = backbone(**arguments)[0], calls[backbone][2], _in_fp32(backbone.norm, exact)
     finally:
+        backbone.config._attn_implementation, state.kept = chosen, Kept()
+        cover_layers(backbone.layers, state)
         for module, training in modes.items():
             module.training = training
     return Verification([*checks, _check("model", "", *(x.flatten(0, -2)[real] for x in results))])

@@ -29,10 +29,13 @@ def _active(layer: Any) -> list[str]:
 
 
 def is_plain(module: Any) -> bool:
-    """Not a variant such as DoRA, and not about to unmerge itself."""
+    """Not a variant such as DoRA, not scaled by a tensor, and not about to unmerge itself."""
     if not is_lora(module) or (module.merged and module.disable_adapters):
         return False
-    return module.lora_variant.keys().isdisjoint(_active(module))
+    active = _active(module)
+    return module.lora_variant.keys().isdisjoint(active) and all(
+        type(module.scaling[a]) in (int, float) for a in active
+    )
 
 
 def base_of(module: Any) -> Any:

@@ -1,63 +1,216 @@
-"""What we assume about the stock code around the layers, checked against the installed transformers."""
+"""The backbone's forward: the stock code, given our masks, and with the runner in place of its loop over the layers."""
 
-import functools
-from typing import Any, NamedTuple
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import GptOssConfig, GptOssForCausalLM
-from transformers.utils.output_capturing import _active_collector
+from torch import Tensor, nn
+from transformers import Cache, GptOssModel
+from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
-from ..passes.stock import ATTENTION_IMPLEMENTATION
+from ..compile.canonical import COMPILED
+from ..compile.guard import Guard, active_mode
+from ..compile.modules import CompiledModule
+from ..compile.reads import Reads, StockCode
+from ..engine.kv_cache import Layout
+from ..engine.plan import Plan
+from ..engine.runner import Runner
+from ..log import Fallback, NotFusedError, require
+from ..passes.stock import MASK_BUILDER, is_plain_attention
+from ..runtime.precompile import precompile
+from ..state import Kept, State, state_of
+from ..weights import experts as weights
+from . import behaviour, patching, user_code
+from .attention import are_plain, cache_of
+from .cache import is_uneven
+from .context import Call, PaddedCall
+from .cover import as_stock, stands_aside
+from .layers import cover_layers
+from .masks import Mask, masks_of
+from .parts import cover_end
+from .patching import Method, replacement
 
-FULL, SLIDING = LAYER_KINDS = ("full_attention", "sliding_attention")
-WINDOW = 2
+ARGUMENTS = tuple(inspect.signature(GptOssModel.forward).parameters)[1:-1]
+FROZEN = 'packed experts are frozen, so training leaves them as they are. To train them, pass experts="qat" or "dense"'
+STOCK_MASKS = "stock builds the masks, in memory that grows with the square of the length, because"
+MASK_FUNCTIONS = ("create_causal_mask", "create_sliding_window_causal_mask")
+MASKS = StockCode(
+    *((gpt_oss, name) for name in MASK_FUNCTIONS), names=("eager", MASK_BUILDER, "ALL_MASK_ATTENTION_FUNCTIONS")
+)
+LOOP = StockCode((GptOssModel, "forward"))
+ROTARY = StockCode((gpt_oss.GptOssRotaryEmbedding, "forward"))
+HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 
-
-class Behaviour(NamedTuple):
-    known: bool  # Each layer gets the one before's result, under a causal mask with the padding and its window.
-    packs: bool  # With no mask and no cache, a break in `position_ids` starts another document.
-    flags: tuple[str, ...] = ()  # The causal LM passes these to each layer as False, unless it is told otherwise.
-
-
-def windows(config: Any) -> list[int | None]:
-    window = config.sliding_window
-    return [window if kind == SLIDING else None for kind in config.layer_types]
-
-
-def is_recording() -> bool:
-    """Whether a forward on this thread is collecting hidden states or the like, through hooks on the layers."""
-    return bool(_active_collector.get())
-
-
-class _Recording(torch.nn.Module):
-    def forward(self, hidden: Tensor, attention_mask: Tensor, use_cache: bool, **others: Any) -> Tensor:
-        self.seen = attention_mask[0, 0] == 0
-        self.flags = tuple(name for name, value in others.items() if value is False)
-        return hidden * 2 + 1
-
-
-def _probe() -> Behaviour:
-    sizes = {"hidden_size": 4, "intermediate_size": 4, "head_dim": 4, "vocab_size": 4, "num_local_experts": 4}
-    config = GptOssConfig(**sizes, num_hidden_layers=2, layer_types=list(LAYER_KINDS), sliding_window=WINDOW)
-    config._attn_implementation = ATTENTION_IMPLEMENTATION
-    model, layers = GptOssForCausalLM(config), [_Recording(), _Recording()]
-    model.model.layers = torch.nn.ModuleList(layers)
-    ids, column = torch.tensor([[0, 1, 2, 3, 1]]), torch.arange(5)
-    causal, near, real = column <= column[:, None], column > column[:, None] - WINDOW, column != 1
-    logits = model(ids, real[None].long(), use_cache=False)[0]
-    known = torch.equal(logits, model.lm_head(model.model.norm((model.model.embed_tokens(ids) * 2 + 1) * 2 + 1)))
-    known &= torch.equal(layers[0].seen, causal & real) and torch.equal(layers[1].seen, causal & near & real)
-    model(ids, position_ids=column[None] % 3, use_cache=False)
-    packs = torch.equal(layers[0].seen, causal & (column // 3 == column[:, None] // 3))
-    return Behaviour(known and (packs or torch.equal(layers[0].seen, causal)), packs, layers[0].flags)
+# While it is set, a forward may replay graphs, but calls this before it does anything that would leave a trace.
+gate = contextvars.ContextVar[Callable[[], None] | None]("gate", default=None)
 
 
-@functools.cache
-def behaviour(*code: Any) -> Behaviour:
-    """`code` is the stock functions that it depends on, so that it is checked again if one is patched."""
+class Backbone:
+    """What is known about a backbone, for as long as its `guard` holds. A config is slow to read."""
+
+    def __init__(self, module: Any, state: State) -> None:
+        config, self.state, self.invariant = module.config, state, state.options.invariant
+        cover_layers(module.layers, state)
+        cover_end(module.norm, state, "norm", gpt_oss.GptOssRMSNorm)
+        self.module, self.layers = module, list(module.layers)
+        self.layer_types, self.kinds = config.layer_types, list(config.layer_types)
+        self.window_of = {kind: None if kind == behaviour.FULL else config.sliding_window for kind in self.kinds}
+        self.windows = tuple(self.window_of[kind] for kind in self.kinds[: len(self.layers)])
+        self.kv_shape = config.num_key_value_heads, config.head_dim
+        self.implementation, self.use_cache = config._attn_implementation or "", config.use_cache
+        self.is_causal = getattr(config, "is_causal", True)
+        self.is_stack = 0 < len(self.layers) <= min(len(self.kinds), config.num_hidden_layers)
+        self.reads: list[Reads] = []
+        self.obstacle, self.rotary = self._obstacle(), self._plain_rotary()
+        self.plan = Plan(self.layers, self.reads)
+        self.guard = Guard([module, module.layers, module.rotary_emb], [module.rotary_emb], self.reads)
+
+    def _check(self, code: StockCode) -> None:
+        try:
+            code.check()
+        finally:
+            self.reads += [code.reads] if code.reads else []
+
+    def _obstacle(self) -> str:
+        """Why our masks cannot stand for stock's, or ""."""
+        try:
+            require(type(self.module).forward is GptOssModel.forward, "the backbone's forward is not one that we know")
+            self._check(LOOP)
+            self._check(MASKS)
+            require(set(self.kinds) <= set(behaviour.LAYER_KINDS), "the model has layers of an unknown type")
+            with as_stock():
+                code = GptOssModel.forward, *(getattr(gpt_oss, name) for name in MASK_FUNCTIONS)
+                require(behaviour.is_known(*code), "the backbone's forward is not one that we know")
+        except Fallback as reason:
+            return str(reason)
+        return ""
+
+    def _plain_rotary(self) -> nn.Module | None:
+        """The module for the angles, if a CUDA graph can replay it."""
+        rotary = self.module.rotary_emb
+        with contextlib.suppress(Fallback):
+            self._check(ROTARY)
+            if not (user_code.around(rotary) or user_code.inside(rotary)):
+                return None if "dynamic" in rotary.rope_type or rotary.rope_type == "longrope" else rotary
+        return None
+
+    def holds(self) -> bool:
+        return self.guard.holds() and self.layer_types == self.kinds
+
+    def layout(self, like: Tensor) -> Layout:
+        return Layout(self.windows, *self.kv_shape, like.dtype, like.device)
+
+
+def backbone_of(module: nn.Module, state: State) -> Backbone:
+    if not ((known := state.kept.backbone) and known.module is module and known.holds()):
+        known = state.kept.backbone = Backbone(module, state)
+    return known
+
+
+def _padded_call(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Call | None:
+    """None where the masks are the caller's or stock's to make. Bad input is left to stock too."""
+    module, cache, padding, ids = backbone.module, cache_of(named), named.get("attention_mask"), named.get("input_ids")
+    tokens = named.get("inputs_embeds") if ids is None else ids
+    if not isinstance(tokens, Tensor) or tokens.dim() != 2 + (ids is None) or not tokens.numel() or tokens.is_meta:
+        return None
+    shape = tokens.shape[0], tokens.shape[1]
+    if padding is not None and not (type(padding) is Tensor and padding.dim() == 2 and len(padding) == shape[0]):
+        return None
+    if (cache is None and padding is not None and padding.shape[1] != shape[1]) or not isinstance(cache, Cache | None):
+        return None
+    if not is_plain_attention(backbone.implementation or None) or named.get("is_causal", backbone.is_causal) is False:
+        return None
+    if active_mode() or (tokens.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    reason = backbone.obstacle or ("" if patching.is_inherited(module, stock) else "the backbone's forward is wrapped")
+    if reason := reason or ("the cache's layers differ in length" if is_uneven(cache, len(backbone.layers)) else ""):
+        backbone.state.log.warn_once(f"{STOCK_MASKS} {reason}")
+        return None
+    use_cache = backbone.use_cache if named.get("use_cache") is None else named["use_cache"]
+    use_cache = use_cache and not (module.gradient_checkpointing and module.training and torch.is_grad_enabled())
+    # Flash attention keeps documents apart, and so does eager attention with no mask and no cache.
+    positions, packs = (
+        named.get("position_ids"),
+        "flash" in backbone.implementation or (padding is None and not use_cache),
+    )
+    packs = packs and cache is None and isinstance(positions, Tensor) and positions.shape in (shape, (1, shape[1]))
+    call = PaddedCall(backbone, shape, cache, padding, positions if packs else None)
+    if backbone.invariant and positions is None and padding is not None:
+        named["position_ids"] = ((padding != 0).cumsum(1) - 1).clamp(min=0)[:, call.past :]  # As `generate` does.
+    like = next(module.embed_tokens.parameters()) if ids is not None else tokens
+    precompile(backbone, like, [shape], not torch.is_grad_enabled() and bool(cache is not None or use_cache))
+    named["attention_mask"] = masks_of(call, like.dtype, like.device)
+    return call
+
+
+def _with_runner(call: Call, named: dict[str, Any]) -> Any:
+    """Stock's forward, on a view that has one layer. That is the runner, which computes the angles too where it can."""
+    backbone, masks = call.backbone, named["attention_mask"]
+    module, rotary = backbone.module, backbone.rotary
+
+    def angles(hidden: Tensor, positions: Tensor) -> Any:
+        nonlocal rotary
+        fits = are_plain(hidden, positions) and hidden.dim() == 3 and hidden.shape[:2] == call.shape
+        fits = fits and positions.shape in (call.shape, (1, call.shape[1])) and positions.device == hidden.device
+        if rotary and fits and backbone.guard.holds() and not (active_mode() or any(user_code.GLOBAL_HOOKS)):
+            return None
+        rotary = None
+        call.pass_gate()
+        return module.rotary_emb(hidden, positions)
+
+    def layers(hidden: Tensor, attention_mask: Mask, **kwargs: Any) -> Tensor:
+        return Runner(backbone.plan, backbone.state, kwargs, [masks[kind] for kind in backbone.kinds], rotary)(hidden)
+
+    view: Any = object.__new__(type(module))
+    vars(view).update(vars(module), layers=[layers], rotary_emb=angles)
     try:
-        with torch.device("cpu"), torch.random.fork_rng([]), torch.no_grad():
-            return _probe()
-    except Exception:  # Whatever a later transformers does here, the model must still run.
-        return Behaviour(False, False)
+        return GptOssModel.forward(view, **named)
+    finally:
+        if HOOKS_INSTALLED in vars(view):
+            vars(module)[HOOKS_INSTALLED] = vars(view)[HOOKS_INSTALLED]
+
+
+def _forward(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Any:
+    masks, waiting = named.get("attention_mask"), gate.get() or (lambda: None)
+    given = next(iter(masks.values()), None) if type(masks) is dict else None
+    if type(given) is Mask and not given.call.is_finished:
+        call, uses_runner = given.call, patching.is_inherited(backbone.module, stock) and not backbone.obstacle
+    elif made := _padded_call(backbone, stock, named):
+        call, uses_runner = made, not torch.is_grad_enabled()
+    else:
+        waiting()
+        return stock(**named)
+    try:
+        if uses_runner and backbone.is_stack and call.backbone is backbone:
+            call.gate = gate.get()
+            return _with_runner(call, named)
+        waiting()
+        return stock(**named)
+    finally:
+        call.finish()
+
+
+@replacement("backbone.forward")
+def forward(module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    if stands_aside() or (state := state_of(module)) is None or len(args) > len(ARGUMENTS):
+        return stock(*args, **kwargs)
+    if state.options.invariant and (mode := active_mode()):
+        raise NotFusedError(f"invariant=True cannot be kept: {mode}")
+    if module.training and torch.is_grad_enabled() and weights.trains_around_frozen(module):
+        state.log.warn_once(FROZEN)
+    with state.log.call():
+        return _forward(backbone_of(module, state), stock, dict(**dict(zip(ARGUMENTS, args, strict=False)), **kwargs))
+
+
+@replacement("backbone._apply")
+def forget(module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    """Behind `.to()`. What we keep would hold the old weights, and the old device's memory."""
+    if state := state_of(module):
+        state.kept = Kept()
+    for inner in module.modules():
+        if compiled := vars(inner).get(COMPILED):
+            vars(inner)[COMPILED] = CompiledModule(compiled.state, compiled.path)
+    return stock(*args, **kwargs)

@@ -6,16 +6,15 @@ import operator
 import os
 import sys
 import sysconfig
-from types import CodeType, MethodType
-from typing import Any
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, CodeType, MethodType
 
 from torch import nn
 from torch.nn.modules import module as every_module
 from transformers import LogitsProcessorList, PrefixConstrainedLogitsProcessor, StoppingCriteriaList
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
-from . import adapters
-from .overrides import is_inherited, is_ours
+from . import adapters, patching
 
 LIBRARIES = {"torch", "transformers", "kernels", "peft", "torchao", "gptoss_compile"}
 KNOWN = {
@@ -23,70 +22,112 @@ KNOWN = {
     *(gpt_oss.GptOssDecoderLayer, gpt_oss.GptOssAttention, gpt_oss.GptOssRMSNorm, gpt_oss.GptOssRotaryEmbedding),
     *(gpt_oss.GptOssMLP, gpt_oss.GptOssTopKRouter, gpt_oss.GptOssExperts),
 }
-RECORDER = "output_capturing_hook"  # transformers installs these for good, and they act only when an output is wanted.
-IDLE = (RECORDER, "make_inputs_require_grads", "make_inputs_require_grad")  # None of them changes a value.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(every_module, f"_global{name}") for name in HOOKS]
 TRL_WRAPPER = "add_fused_lm_head.<locals>._fused_forward"  # It passes on every call but trl's own.
 HOLDERS = (nn.Module, LogitsProcessorList, StoppingCriteriaList, PrefixConstrainedLogitsProcessor)
-_hooks_of = operator.attrgetter(*HOOKS)
-UNREAD = {"forward", "_apply", "extra_repr"}  # Of the methods that an instance may replace.
+# The methods that an instance may replace, since no forward calls them.
+UNREAD = {"forward", "_apply", "extra_repr", *(key.partition(".")[2] for key in patching.COPYING)}
+
+hooks_of = operator.attrgetter(*HOOKS)
+
+
+def library_module(path: str) -> str:
+    """The name of the module that a library's file holds, or "" for any other file."""
+    for name in LIBRARIES & sys.modules.keys():
+        if path.startswith(root := os.path.join(sys.modules[name].__path__[0], "")):
+            return ".".join([name, *path[len(root) : -len(".py")].split(os.sep)]).removesuffix(".__init__")
+    return ""
 
 
 @functools.cache
 def _is_library_file(path: str) -> bool:
-    roots = tuple(os.path.join(sys.modules[name].__path__[0], "") for name in LIBRARIES if name in sys.modules)
     standard = path.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in path
-    return standard or path.startswith(roots)
+    return (standard and "unittest" not in path) or bool(library_module(path))
 
 
-def is_library_code(code: CodeType | None) -> bool:
-    return code is not None and _is_library_file(code.co_filename)
+def is_library_code(code: CodeType) -> bool:
+    return _is_library_file(code.co_filename)
 
 
-def is_library_function(function: Any) -> bool:
-    """By its file, since `functools.wraps` copies its module's name. A library's decorator may hold user code."""
-    while is_library_code(getattr(function, "__code__", None)):
-        if (function := getattr(function, "__wrapped__", None)) is None:
-            return True
-    return False
+def is_library_callable(value: object) -> bool:
+    """A function is judged by its file, since `functools.wraps` copies its module's name. A library's decorator or
+    `partial` may hold user code, and so what they wrap is judged too.
+    """
+    if isinstance(value, functools.partial):
+        return is_library_callable(value.func)
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        known = is_library_code(value.__code__) if hasattr(value, "__code__") else False
+    else:
+        package = (value if isinstance(value, type) else type(value)).__module__.partition(".")[0]
+        known = package in LIBRARIES or (package in sys.stdlib_module_names and package != "unittest")
+    if not known or isinstance(value, type | BuiltinFunctionType):
+        return known
+    inner = getattr(value, "__dict__", {}).get("__wrapped__")
+    return inner is None or is_library_callable(inner)
 
 
-def _is_library_object(value: Any, *methods: str) -> bool:
+def _is_library_object(value: object, *methods: str) -> bool:
     own = type(value).__module__.partition(".")[0] in LIBRARIES
-    return own and all(is_library_function(getattr(value, name)) for name in methods if hasattr(value, name))
+    return own and all(is_library_callable(getattr(value, name)) for name in methods if hasattr(value, name))
 
 
-def runs_user_code(callback: Any) -> bool:
+def runs_user_code(callback: object) -> bool:
     """Of a logits processor or a stopping criterion."""
     return isinstance(callback, HOLDERS) or not _is_library_object(callback, "__call__")
 
 
-def is_library_streamer(streamer: Any) -> bool:
+def is_library_streamer(streamer: object) -> bool:
     return _is_library_object(streamer, "put", "on_finalized_text")
 
 
-def is_active(hooks: dict[int, Any]) -> bool:
-    return bool(hooks) and any(getattr(hook, "__name__", "") not in IDLE for hook in hooks.values())
+def is_recorder(hook: Callable[..., object]) -> bool:
+    """transformers installs these hooks for good. They only collect an output, and only while it is wanted."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook" and is_library_callable(hook)
+
+
+def _only_asks_for_a_gradient(hook: Callable[..., object]) -> bool:
+    """As the hook that transformers, peft and trl put on the embeddings for checkpointing does."""
+    return inspect.isfunction(hook) and hook.__code__.co_names == ("requires_grad_",) and not hook.__closure__
+
+
+def is_active(hooks: Mapping[int, Callable[..., object]]) -> bool:
+    return bool(hooks) and not all(map(is_recorder, hooks.values()))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward, *others = hooks_of(module)
+    if isinstance(module, nn.Embedding):
+        return any(others) or not all(map(_only_asks_for_a_gradient, forward.values()))
+    return any(others) or is_active(forward)
 
 
 def has_stock_forward(module: nn.Module) -> bool:
-    """Whether nothing but our own override stands before a library's `forward`."""
-    own: Any = vars(module).get("forward")
+    """Whether nothing but our own patch stands before a library's `forward`."""
+    own = vars(module).get("forward")
     while type(own) is MethodType and getattr(getattr(own, "__code__", None), "co_qualname", "") == TRL_WRAPPER:
         own = inspect.getclosurevars(own).nonlocals["original_forward"]
-    if own is not None and not is_inherited(module, own.args[1] if is_ours(own) else own):
-        return False
-    return is_library_function(type(module).forward)
+    if patching.is_ours(module, own):
+        own = patching.beneath(module, "forward")
+    return (own is None or patching.is_inherited(module, own)) and is_library_callable(type(module).forward)
+
+
+def wrapper_of(module: nn.Module) -> str:
+    """What stands between a call of the module and its forward, beside hooks, as the end of a sentence, or ""."""
+    if not is_library_callable(type(module).__call__):
+        return "has its own __call__"
+    if module._compiled_call_impl is not None:
+        return "is compiled"
+    if module._forward_hooks_always_called:
+        return "has a hook that is always called"
+    if module._backward_hooks and not module._is_full_backward_hook:
+        return "has a backward hook of the deprecated kind"
+    return "" if has_stock_forward(module) else "has a wrapped forward"
 
 
 def around(module: nn.Module) -> str:
     """What else runs when the module is called, as the end of a sentence about it, or ""."""
-    if any(hooks := _hooks_of(module)) and any(map(is_active, hooks)):
-        return "has a hook"
-    if not is_library_function(type(module).__call__):
-        return "has its own __call__"
-    return "" if has_stock_forward(module) else "has a wrapped forward"
+    return "has a hook" if has_hooks(module) else wrapper_of(module)
 
 
 def known_class(module: nn.Module) -> type | None:
@@ -97,14 +138,14 @@ def known_class(module: nn.Module) -> type | None:
     return kind if kind in KNOWN or adapters.is_plain(module) else None
 
 
-def inside(root: nn.Module) -> str:
+def inside(root: nn.Module, may_have_hooks: Mapping[str, nn.Module] = {}) -> str:
     """The first thing in the module's forward that is not known library code, as a sentence, or ""."""
-    for name, module in root.named_modules():
+    for name, module in root.named_modules(remove_duplicate=False):
         kind = known_class(module)
         if kind is None:
             return f"{name or 'it'} is a {type(module).__name__} that the passes do not know"
         if replaced := [key for key in vars(module).keys() - UNREAD if callable(getattr(kind, key, None))]:
             return f"{name or 'it'} has its own {replaced[0]}"
-        if name and (found := around(module)):
+        if name and (found := wrapper_of(module) if name in may_have_hooks else around(module)):
             return f"{name} {found}"
     return ""

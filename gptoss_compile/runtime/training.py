@@ -4,80 +4,108 @@ Launching the backward's kernels one by one takes several times as long as runni
 costs far less, and needs no memory between the two, as under checkpointing.
 """
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compile.units import Bound
+from ..compile import kinds
+from ..compile.modules import BoundGraph
+from ..compile.splitting import Cuts
+from ..engine.batch import Batch, pinned
+from ..hf import adapters
+from ..hf.masks import Mask
+from ..hf.recording import record
+from ..log import Fallback, require
 from ..ops import linear
 from ..ops.library import refuse_second_derivative
 from ..ops.moe import sum_unread
-from .batch import Batch
-from .call import Call
-from .replay import bucket, replays_of
+from .cuda_graphs import Body, Lease, bucket, can_replay
 
 MOST_TRAINED = 1 << 23  # Values. Their gradients are copied out of the graph.
 HIDDEN_GRADIENT = "the gradient of router logits stays inside a checkpointed layer: turn checkpointing off to read it"
+INPUTS = ("hidden", "cos", "sin")
 
 
-def _trained(bound: Bound) -> list[int]:
+def _trained(bound: BoundGraph) -> list[int]:
     return [place for place, w in enumerate(bound.weights) if isinstance(w, Tensor) and w.requires_grad]
-
-
-def can_recompute(bound: Bound, cos: Tensor, sin: Tensor) -> bool:
-    small = sum(bound.weights[place].numel() for place in _trained(bound)) <= MOST_TRAINED
-    return bound.capturable and small and not (bound.drops_out or cos.requires_grad or sin.requires_grad)
 
 
 class _Layer:
     """Its tokens lie end to end. The bucket is filled with zeros, so that it adds nothing to any gradient."""
 
-    def __init__(self, call: Call, batch: Batch, bound: Bound, window: int | None) -> None:
-        self.state, self.shape, self.batch, self.window = call.state, call.shape, batch, window
-        self.bound, self.trained, self.tokens = replace(bound, recorders=[]), _trained(bound), len(batch.table)
+    def __init__(self, bound: BoundGraph, batch: Batch, mask: Mask, experts: int) -> None:
+        self.bound, self.batch, self.experts, self.trained = bound, batch, experts, _trained(bound)
+        self.shape, self.window, self.tokens = (
+            mask.call.shape,
+            mask.call.backbone.window_of[mask.kind],
+            len(batch.table),
+        )
         self.size = bucket(max(self.tokens, linear.MOST_TOKENS + 1))  # Fewer would round otherwise without gradients.
-        self.experts = call.config.num_local_experts
         self.length = self.size if batch.length == self.size else 0
+        cuts = Cuts(read=frozenset([router := bound.graph.place(kinds.ROUTER_PATH, True)]))
+        self.segment, self.outcomes = bound.segment(0, bound.last, cuts)
+        self.results = [
+            self.segment.writes.index(bound.graph.values(edge, cuts)[0].source) for edge in (bound.last, router)
+        ]
         self.versions = self._versions()
         self.logits: Callable[[], Tensor | None] = lambda: None  # The router's, as the caller has them.
 
     def _versions(self) -> list[int]:
         return [w._version for w in self.bound.weights if isinstance(w, Tensor) and not w.is_inference()]
 
-    def _run(self, body: Any, *inputs: Tensor) -> Sequence[Tensor]:
-        rows = [x.expand(self.shape[0], -1, -1).flatten(0, 1) if x.dim() == 3 else x for x in inputs]
-        if self.size > self.tokens:
-            rows = [torch.nn.functional.pad(x, (0, 0, 0, self.size - self.tokens)) for x in rows]
-        rows.append(self.batch.uploaded(self.size))
-        key = body.__name__, self.size, self.length, self.window, tuple(self.trained), self.bound.addresses()
-        return replays_of(self.state, rows[0].device).run(key, body, rows, [*map(len, rows)])
+    def _run(
+        self, body: Callable[[Tensor, dict[str, Tensor]], dict[str, Tensor]], inputs: dict[str, Tensor]
+    ) -> list[Tensor]:
+        key = (
+            body.__name__,
+            self.segment.number,
+            self.size,
+            self.length,
+            self.window,
+            *self.trained,
+            self.bound.addresses(),
+        )
+        graphs = (lease := Lease(self.bound.owner.state)).on(self.batch.device)
+        try:
+            graphs.load(
+                (self.batch.number, self.size), lambda: pinned(self.batch.numbers(self.size), self.batch.device)
+            )
+            run: Body = functools.partial(body, graphs.numbers)
+            results = graphs.run(key, run, inputs, self.shape, self.size).values()
+            return [(x.holding(self.shape).part if x.whole.dim() > 1 else x.whole).clone() for x in results]
+        finally:
+            lease.close()
 
-    def _results(self, bound: Bound, hidden: Tensor, cos: Tensor, sin: Tensor, numbers: Tensor) -> list[Tensor]:
-        attend = self.batch.paged(*self.batch.split(numbers, self.size)[:2], self.length, 0, self.window)
-        result, logits = bound(hidden[None], cos[None], sin[None], attend)
-        return [result[0], logits]
+    def _results(self, bound: BoundGraph, numbers: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        attend = self.batch.paged(self.batch.split(numbers, self.size), self.length, 0, self.window)
+        values = [inputs[bound.graph.inputs.index(name)] for name in self.segment.reads]
+        results = bound.run(self.segment, values, (1, self.size), attend)
+        return [results[place] for place in self.results]
 
-    def _forward(self, *inputs: Tensor) -> list[Tensor]:
-        return self._results(self.bound, *inputs)
+    def _forward(self, numbers: Tensor, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        result, logits = self._results(self.bound, numbers, [values[name] for name in INPUTS])
+        return {"result": result, "logits": logits}
 
-    def _backward(self, d_result: Tensor, d_logits: Tensor, hidden: Tensor, *rest: Tensor) -> list[Tensor]:
-        weights, hidden = list(self.bound.weights), hidden.detach().requires_grad_()
+    def _backward(self, numbers: Tensor, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        bound, (hidden, *angles) = copy.copy(self.bound), (values[name] for name in INPUTS)
+        weights: list[Any] = [*bound.weights]
         for place in self.trained:
             weights[place] = weights[place].detach().requires_grad_()
+        bound.weights, hidden = tuple(weights), hidden.detach().requires_grad_()
         with torch.enable_grad(), sum_unread():
-            results = self._results(replace(self.bound, weights=tuple(weights)), hidden, *rest)
-        leaves = [hidden, *(weights[place] for place in self.trained)]
-        d_hidden, *others = torch.autograd.grad(results, leaves, [d_result, d_logits], materialize_grads=True)
-        return [d_hidden, *([torch.cat([gradient.ravel() for gradient in others])] if others else [])]
+            results = self._results(bound, numbers, [hidden, *angles])
+        leaves, given = [hidden, *(weights[place] for place in self.trained)], [values["d_result"], values["d_logits"]]
+        d_hidden, *others = torch.autograd.grad(results, leaves, given, materialize_grads=True)
+        return {"result": d_hidden} | ({"d_weights": torch.cat([x.ravel() for x in others])} if others else {})
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        result, logits = (x[: self.tokens] for x in self._run(self._forward, *inputs))
-        return result.view(inputs[0].shape).detach(), logits.detach()  # A caller may write to what is no view.
+        result, logits = self._run(self._forward, dict(zip(INPUTS, inputs, strict=True)))
+        return result, logits
 
     def backward(self, *inputs: Tensor) -> list[Tensor]:
         if self._versions() != self.versions:
@@ -85,10 +113,10 @@ class _Layer:
         # One of the logits' hooks is ours.
         if (logits := self.logits()) is not None and (logits.retains_grad or len(logits._backward_hooks or ()) > 1):
             raise RuntimeError(HIDDEN_GRADIENT)
-        d_hidden, *flat = self._run(self._backward, *inputs)
-        weights = [self.bound.weights[place] for place in self.trained]
+        d_hidden, *flat = self._run(self._backward, dict(zip(("d_result", "d_logits", *INPUTS), inputs, strict=True)))
+        weights: list[Any] = [self.bound.weights[place] for place in self.trained]
         parts = flat[0].split([weight.numel() for weight in weights]) if flat else ()
-        return [d_hidden[: self.tokens].view(inputs[0].shape), *map(Tensor.view_as, parts, weights)]
+        return [d_hidden, *map(Tensor.view_as, parts, weights)]
 
 
 class _Final(torch.autograd.Function):
@@ -129,13 +157,26 @@ def _refuse_if_last(layer: Any, _: Tensor) -> None:
         raise RuntimeError(HIDDEN_GRADIENT)
 
 
-def recomputed(call: Call, bound: Bound, window: int | None, inputs: Sequence[Tensor], unread: bool) -> Tensor:
-    """If the result goes `unread`, nothing is computed: the backward needs only the inputs."""
-    layer = _Layer(call, call.alone(inputs[0]), bound, window)
-    result, logits = _Recomputed.apply(layer, unread, *inputs, *(bound.weights[place] for place in layer.trained))
-    if bound.recorders and logits.requires_grad:
-        node, logits = logits.grad_fn, logits.clone()
-        logits.register_hook(functools.partial(_refuse_if_last, node))
-        layer.logits = weakref.ref(logits)
-    bound.record(logits)
+def recomputed(module: Any, bound: BoundGraph, mask: Mask, inputs: Sequence[Tensor], is_unread: bool) -> Tensor:
+    """If the result `is_unread`, nothing is computed: the backward needs only the inputs. Raises `Fallback`."""
+    call, router = mask.call, bound.owner.parts[kinds.ROUTER_PATH]
+    # The graph hides the gradient of the router's logits. With trl's kind of checkpointing, they only balance the load.
+    function = module._gradient_checkpointing_func if module.gradient_checkpointing and module.training else None
+    balances = getattr(function, "keywords", {}).get("use_reentrant") is False
+    require(not call.recording.attentions and (balances or not call.recording.routers), "its insides are recorded")
+    require(can_replay(call.shape[0] * call.shape[1]) and bound.can_capture(bound.whole), "it needs no CUDA graph")
+    trained: list[Any] = [bound.weights[place] for place in _trained(bound)]
+    require(sum(weight.numel() for weight in trained) <= MOST_TRAINED, "its gradients are too large to copy")
+    require(not (bound.drops_out or inputs[1].requires_grad or inputs[2].requires_grad), "it cannot be run again")
+    if not (batch := call.batch(None, (), inputs[0])):
+        raise Fallback("the mask has holes")
+    layer = _Layer(bound, batch, mask, len(adapters.base_of(router).weight))
+    result, logits = _Recomputed.apply(layer, is_unread, *inputs, *trained)
+    bound.owner.state.log.ran[bound.owner.path] = layer.outcomes
+    if call.recording.routers:
+        if logits.requires_grad:
+            node, logits = logits.grad_fn, logits.clone()
+            logits.register_hook(functools.partial(_refuse_if_last, node))
+            layer.logits = weakref.ref(logits)
+        record(router, None, logits)
     return result

@@ -21,7 +21,7 @@ from transformers import (
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..diagnostics.log import first_line
+from ..log import first_line
 from ..ops import cpu, mxfp4
 from ..ops.packed import Packed, empty_like
 from ..passes.experts import WEIGHTS

@@ -1,6 +1,7 @@
-"""One kernel for any mix of prefill and decode over any cache, so that a CUDA graph of it serves every such batch."""
+"""One kernel for any mix of prefill and decode over any paged cache, so that a CUDA graph of it serves every such batch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,11 +12,13 @@ from ..launch import launch, prefetch_lines, wait_for_previous
 from ..target import target_of
 from . import empty_result, table
 from .kernels import MOST_SPLITS, PROGRAMS_PER_PROCESSOR, SMALLEST_DOT, merge, precision_of
-from .softmax import LOG2E, LOWEST, NO_KEY, attend_tile, load_sinks, load_vectors, store_vectors
-from .table import Slots
+from .softmax import LOG2E, LOWEST, NO_KEY, accumulate, attend_tile, load_sinks, load_vectors, store_vectors
+from .table import Pages
 
 ROW, FIRST, PAST, COUNT, ORIGIN, STOP, FIELDS = map(tl.constexpr, range(table.FIELDS + 1))
+PAGE_SIZE = tl.constexpr(table.PAGE_SIZE)
 MOST_TOKENS_FOR_SHORT_TILES = 1024  # Such a mixed batch is mostly decoding, where a sequence has one query.
+MAX_TOKENS_TO_LOAD_EARLY = 16  # Up to here every program starts at once, and the kernel's time is its latency.
 
 
 @dataclass(frozen=True)
@@ -27,33 +30,29 @@ class Shape:
     head: int
     block_d: int
     alignment: int  # Bytes, of a head's vector.
-    slot_stride: int
-    ring: int
-    page_size: int
+    table_stride: int  # Between the entries of the block table.
     rows: int = 0
     keys: int = 0
     precision: str = "ieee"
     invariant: bool = False
     stores: bool = False
+    loads_early: bool = False  # Whether the first tile's keys are loaded while the kernel before still runs.
 
 
 @triton.jit
-def _cache_of(
-    Where: tl.tensor, row: tl.tensor, kv_head: tl.tensor, SIZE: tl.constexpr, SHAPE: tl.constexpr
-) -> tl.tuple:
-    """The addresses of a head's keys and values, in the row if there are no pages."""
-    offset = (kv_head * tl.load(Where + 2) + row * tl.load(Where + 3) * SHAPE.slot_stride) * SIZE
-    return tl.load(Where) + offset, tl.load(Where + 1) + offset
+def _cache_of(KvPointers: tl.tensor, kv_head: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    """The addresses of a head's keys and values."""
+    offset = kv_head * tl.load(KvPointers + 2) * SIZE
+    return tl.load(KvPointers) + offset, tl.load(KvPointers + 1) + offset
 
 
 @triton.jit
 def _slot_bytes(
-    Pages: tl.tensor, row: tl.tensor, column: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, SHAPE: tl.constexpr
+    Blocks: tl.tensor, row: tl.tensor, column: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    slot = column % SHAPE.ring if SHAPE.ring else column
-    if Pages is not None:
-        slot = tl.load(Pages + row + slot // SHAPE.page_size, wanted, 0) + slot % SHAPE.page_size
-    return slot.to(tl.int64) * (SHAPE.slot_stride * SIZE)
+    """Negative where a column has no page."""
+    page = tl.load(Blocks + (row + column // PAGE_SIZE) * SHAPE.table_stride, wanted, 0)
+    return (page * PAGE_SIZE + column % PAGE_SIZE).to(tl.int64) * (SHAPE.head * SIZE)
 
 
 @triton.jit
@@ -66,7 +65,8 @@ def _pointers(addresses: tl.tensor, Like: tl.tensor, SHAPE: tl.constexpr) -> tl.
 def _store(
     K: tl.tensor,
     V: tl.tensor,
-    Where: tl.tensor,
+    KvPointers: tl.tensor,
+    Blocks: tl.tensor,
     Fields: tl.tensor,
     token: tl.tensor,
     kv_head: tl.tensor,
@@ -76,9 +76,10 @@ def _store(
     """For tokens of the sequence whose fields these are. `token` and `kv_head` are vectors."""
     SIZE: tl.constexpr = K.dtype.element_ty.primitive_bitwidth // 8
     row, new, count = tl.load(Fields + ROW), token - tl.load(Fields + FIRST), tl.load(Fields + COUNT)
-    wanted &= (new < count) & (new >= count - (SHAPE.ring if SHAPE.ring else count))
-    keys, values = _cache_of(Where, row, kv_head, SIZE, SHAPE)
-    slot = _slot_bytes(None, row, (tl.load(Fields + PAST) + new).to(tl.int32), wanted, SIZE, SHAPE)
+    wanted &= new < count
+    keys, values = _cache_of(KvPointers, kv_head, SIZE)
+    slot = _slot_bytes(Blocks, row, (tl.load(Fields + PAST) + new).to(tl.int32), wanted, SIZE, SHAPE)
+    wanted &= slot >= 0
     at = (token.to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.head
     k, v = (
         load_vectors(K + at, wanted, SHAPE.head, SHAPE.block_d),
@@ -88,25 +89,35 @@ def _store(
     store_vectors(_pointers(values + slot, K, SHAPE), v, wanted, SHAPE.head)
 
 
-@triton.jit(do_not_specialize_on_alignment=["Table", "Where"])
+@triton.jit(do_not_specialize_on_alignment=["Table", "KvPointers", "Blocks"])
 def store_kernel(
-    K: tl.tensor, V: tl.tensor, Table: tl.tensor, Where: tl.tensor, SHAPE: tl.constexpr, OVERLAP: tl.constexpr
+    K: tl.tensor,
+    V: tl.tensor,
+    Table: tl.tensor,
+    KvPointers: tl.tensor,
+    Blocks: tl.tensor,
+    SHAPE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One program a token."""
     token, kv_head = tl.program_id(0), tl.arange(0, triton.next_power_of_2(SHAPE.kv_heads))
     wait_for_previous(OVERLAP)
-    _store(K, V, Where, Table + token * FIELDS, token + 0 * kv_head, kv_head, kv_head < SHAPE.kv_heads, SHAPE)
+    _store(
+        K, V, KvPointers, Blocks, Table + token * FIELDS, token + 0 * kv_head, kv_head, kv_head < SHAPE.kv_heads, SHAPE
+    )
 
 
-@triton.jit(do_not_specialize=["tokens", "step", "window"], do_not_specialize_on_alignment=["Table", "Where", "Pages"])
+@triton.jit(
+    do_not_specialize=["tokens", "step", "window"], do_not_specialize_on_alignment=["Table", "KvPointers", "Blocks"]
+)
 def paged_attention_kernel(
     Q: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
     Sinks: tl.tensor,
     Table: tl.tensor,
-    Where: tl.tensor,
-    Pages: tl.tensor,
+    KvPointers: tl.tensor,
+    Blocks: tl.tensor,
     Out: tl.tensor,
     Lse: tl.tensor,
     tokens: tl.tensor,
@@ -150,12 +161,19 @@ def paged_attention_kernel(
     share = tl.cdiv(tl.maximum(high - base, 0), splits * SHAPE.keys) * SHAPE.keys
     base += split * share
     high = tl.minimum(high, base + share)
-    if Where is not None:
-        old_keys, old_values = _cache_of(Where, row, kv_head, SIZE, SHAPE)
+    if KvPointers is not None:
+        old_keys, old_values = _cache_of(KvPointers, kv_head, SIZE)
         soon = (base + n >= low) & (base + n < tl.minimum(past, high))
-        ahead = _slot_bytes(Pages, row, base + n, soon, SIZE, SHAPE)
-        prefetch_lines(old_keys + ahead, soon, OVERLAP)
-        prefetch_lines(old_values + ahead, soon, OVERLAP)
+        ahead = _slot_bytes(Blocks, row, base + n, soon, SIZE, SHAPE)
+        if SHAPE.loads_early:
+            first_k = load_vectors(_pointers(old_keys + ahead, K, SHAPE), soon, SHAPE.head, BLOCK_D)
+            first_v = load_vectors(_pointers(old_values + ahead, K, SHAPE), soon, SHAPE.head, BLOCK_D)
+        else:
+            prefetch_lines(old_keys + ahead, soon, OVERLAP)
+            prefetch_lines(old_values + ahead, soon, OVERLAP)
+        row_of_k = first - past
+    else:
+        row_of_k = row
     prefetch_lines(Sinks + head, m == 0, OVERLAP)
     wait_for_previous(OVERLAP, EARLY=True)
 
@@ -164,13 +182,22 @@ def paged_attention_kernel(
     row_max = tl.where(split == 0, load_sinks(Sinks, head), LOWEST)
     row_sum = tl.full((ROWS,), 1.0, tl.float32)
     acc = tl.zeros((ROWS, BLOCK_D), tl.float32)
+    if SHAPE.loads_early:  # The tile lacks only the one new key.
+        d, is_new = tl.arange(0, BLOCK_D), (base + n == past)[:, None]
+        new_at = (token.to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.head + d
+        first_k = tl.where(is_new, tl.load(K + new_at, d < SHAPE.head, 0.0)[None, :], first_k)
+        first_v = tl.where(is_new, tl.load(V + new_at, d < SHAPE.head, 0.0)[None, :], first_v)
+        scores = tl.dot(q, first_k.T, input_precision=PRECISION)
+        scores = tl.where((base + n < high)[None, :], scores, float("-inf"))
+        row_max, row_sum, acc = accumulate(scores, scale * LOG2E, first_v, row_max, row_sum, acc, PRECISION)
+        base += SHAPE.keys
     for offset in range(base, high, SHAPE.keys):
         key = offset + n
         wanted = (key >= low) & (key < high)
-        at = ((first + key - past).to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.head
+        at = ((row_of_k + key).to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.head
         Keys, Values = K + at, V + at
-        if Where is not None:
-            slot = _slot_bytes(Pages, row, key, wanted & (key < past), SIZE, SHAPE)
+        if KvPointers is not None:
+            slot = _slot_bytes(Blocks, row, key, wanted & (key < past), SIZE, SHAPE)
             Keys = _pointers(tl.where(key < past, old_keys + slot, Keys.to(tl.int64)), K, SHAPE)
             Values = _pointers(tl.where(key < past, old_values + slot, Values.to(tl.int64)), K, SHAPE)
         visible = (key[None, :] >= start[:, None]) & (key[None, :] < end[:, None])
@@ -182,23 +209,36 @@ def paged_attention_kernel(
     tl.store(Lse + (head * tokens + query) * splits + split, row_max + tl.log2(row_sum), live)
     if SHAPE.stores and split == splits - 1:
         own = token + tl.arange(0, triton.next_power_of_2(SPAN))
-        _store(K, V, Where, Fields, own, kv_head + 0 * own, own <= last, SHAPE)
+        _store(K, V, KvPointers, Blocks, Fields, own, kv_head + 0 * own, own <= last, SHAPE)
 
 
-def tiles(q: Tensor, length: int, invariant: bool) -> tuple[int, int, int]:
-    """Rows, keys at a time, and stages."""
-    short = length <= 8 if length else q.shape[0] * q.shape[2] <= MOST_TOKENS_FOR_SHORT_TILES
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    stages: int
+    warps: int = 4
+    loads_early: bool = False
+    programs_per_processor: int = PROGRAMS_PER_PROCESSOR
+
+
+def tiles_for(q: Tensor, window: int | None, length: int, invariant: bool, paged: bool, stores: bool) -> Tiles:
+    tokens = q.shape[0] * q.shape[2]
+    short = length <= 8 if length else tokens <= MOST_TOKENS_FOR_SHORT_TILES
     rows = SMALLEST_DOT if short and not invariant else 64
+    early = stores and not invariant and tokens <= MAX_TOKENS_TO_LOAD_EARLY
     if q.dtype == torch.float32 or not target_of(q.device).hopper:
-        return rows, 32, 2
-    return rows, 64, 3
+        return Tiles(rows, 32, 2, loads_early=early)
+    if early and window:
+        return Tiles(rows, 128, 2, loads_early=True)
+    # Looking up a page is a load before the keys', and Triton shares the stages between the two.
+    return Tiles(rows, 64, 5 if paged else 3, loads_early=early)
 
 
-def _shape(heads: int, k: Tensor, slots: Slots | None, *tile: int | str) -> Shape:
+def _shape(heads: int, k: Tensor, pages: Pages | None, *tile: int | str) -> Shape:
     head = k.shape[3]
     size, block = head * k.element_size(), max(triton.next_power_of_2(head), SMALLEST_DOT)
-    layout = (slots.keys.stride(1), slots.ring, slots.page_size) if slots else (0, 0, 0)
-    return Shape(heads, k.shape[1], head, block, min(size & -size, 16), *layout, *tile)  # type: ignore[arg-type]
+    stride = pages.block_table.stride(0) if pages else 0
+    return Shape(heads, k.shape[1], head, block, min(size & -size, 16), stride, *tile)  # type: ignore[arg-type]
 
 
 def _by_token(x: Tensor) -> Tensor:
@@ -206,8 +246,9 @@ def _by_token(x: Tensor) -> Tensor:
     return x.clone() if x.data_ptr() % 16 else x
 
 
-def store(k: Tensor, v: Tensor, fields: Tensor, slots: Slots) -> None:
-    launch(store_kernel, (len(fields),), _by_token(k), _by_token(v), fields, slots.where, _shape(0, k, slots))
+def store(k: Tensor, v: Tensor, fields: Tensor, pages: Pages) -> None:
+    cache = pages.kv_pointers, pages.block_table
+    launch(store_kernel, (len(fields),), _by_token(k), _by_token(v), fields, *cache, _shape(0, k, pages))
 
 
 def forward(
@@ -218,7 +259,7 @@ def forward(
     scale: float,
     fields: Tensor,
     window: int | None,
-    slots: Slots | None,
+    pages: Pages | None,
     length: int,
     invariant: bool,
     stores: bool,
@@ -227,22 +268,22 @@ def forward(
     if scale <= 0:  # The kernel takes a tile's maximum before it scales it.
         q, scale = q * scale, 1.0
     (_, heads, _, head), tokens, kv_heads = q.shape, len(fields), k.shape[1]
-    rows, keys, stages = tiles(q, length, invariant)
-    if slots and slots.pages is not None and stages > 2:
-        stages += 2  # Looking up a page is a load before the keys', and Triton shares the stages between the two.
-    rows = max(rows, triton.next_power_of_2(heads // kv_heads))
+    tiles = tiles_for(q, window, length, invariant, pages is not None, stores)
+    rows = max(tiles.rows, triton.next_power_of_2(heads // kv_heads))
     span = rows // (heads // kv_heads)
     step = span if length and (length % span == 0 or length == tokens) else 1
     programs = triton.cdiv(tokens, step) * kv_heads
     # A few long sequences would leave most of the device idle.
-    room = PROGRAMS_PER_PROCESSOR * target_of(q.device).processors // programs
-    splits = 1 if invariant or window or not slots else max(min(room, MOST_SPLITS), 1)
+    room = tiles.programs_per_processor * target_of(q.device).processors // programs
+    splits = 1 if invariant or window or not pages else max(min(room, MOST_SPLITS), 1)
     out, lse = empty_result(q), q.new_empty(heads, tokens, dtype=torch.float32)
     parts = (lse.new_empty(tokens, heads, splits, head), lse.new_empty(heads, tokens, splits)) if splits > 1 else None
     launch(
         paged_attention_kernel, (programs, splits), *map(_by_token, (q, k, v)), sinks.contiguous(), fields,
-        slots and slots.where, slots and slots.pages, *(parts or (out, lse)), tokens, step, window or NO_KEY.value,
-        scale, _shape(heads, k, slots, rows, keys, precision_of(q), invariant, stores), num_stages=stages,
+        pages and pages.kv_pointers, pages and pages.block_table, *(parts or (out, lse)), tokens, step,
+        window or NO_KEY.value, scale,
+        _shape(heads, k, pages, rows, tiles.keys, precision_of(q), invariant, stores, tiles.loads_early),
+        num_stages=tiles.stages, num_warps=tiles.warps,
     )  # fmt: skip
     if parts:
         merge(*parts, out, lse, tokens)

@@ -35,7 +35,7 @@ def test_the_public_functions_and_what_they_return(tmp_path):
     checked = gptoss_compile.verify(model, ids)
     assert isinstance(checked, gptoss_compile.Verification) and checked and checked.first_failure is None
     assert dataclasses.asdict(checked.checks[0]).keys() >= {"module", "pass_name", "op", "error", "allowed"}
-    text = testing.snapshot(model, layer=0, input_ids=ids)
+    text = testing.snapshot(model, layer=0)
     assert text.count("gptoss.") == 4 and all(op in text for op in ("sink_attention", "add_rms_norm", "mxfp4_moe"))
     assert answer(gptoss_compile.optimize(model, disable=PASS_NAMES)) == TOKENS["base"]
     assert answer(gptoss_compile.restore(model)) == TOKENS["base"] and issubclass(

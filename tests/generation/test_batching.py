@@ -3,15 +3,12 @@ import copy
 import pytest
 import torch
 from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
-from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from benchmarks import models
-from benchmarks.harness import free_memory
 from gptoss_compile import NotFusedError, from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
-from gptoss_compile.generation import batching
-from gptoss_compile.ops import paged
+from gptoss_compile.engine.batch import Batch
+from gptoss_compile.runtime import memory
 from helpers import DEVICE, compiles, pair, small_stock, stock_model, tokens, with_lora
 
 PAGE_SIZE = "page_size" if "page_size" in ContinuousBatchingConfig.__dataclass_fields__ else "block_size"
@@ -31,8 +28,8 @@ def one_by_one(model, prompts, count):
 @pytest.fixture
 def paged_calls(monkeypatch):
     """The profiler does not follow the manager's thread."""
-    calls, stock = [], paged.Slots
-    monkeypatch.setattr(paged, "Slots", lambda *parts: calls.append(1) or stock(*parts))
+    calls, stock = [], Batch.paged if DEVICE == "cuda" else Batch.attend
+    monkeypatch.setattr(Batch, stock.__name__, lambda *parts: calls.append(1) or stock(*parts))
     return calls
 
 
@@ -51,7 +48,7 @@ def test_the_small_model_gives_stocks_results(paged_calls):
 @pytest.mark.parametrize(
     ("cache", "settings"),
     [
-        ({"num_blocks": 12}, {}),  # Too few, so requests are evicted and run again.
+        ({"num_blocks": 5}, {}),  # Too few, so requests are evicted and run again.
         ({"max_requests_per_batch": 2}, {"layer_types": ["sliding_attention"] * 2, "sliding_window": 20}),
         ({"max_batch_tokens": 40}, {"layer_types": ["full_attention"] * 2}),
     ],
@@ -59,9 +56,9 @@ def test_the_small_model_gives_stocks_results(paged_calls):
 def test_schedules_and_layer_kinds(cache, settings, paged_calls):
     model, stock = pair(**settings)
     prompts = [tokens(1, length)[0].tolist() for length in (3, 9, 20, 45, 1)]
-    prompts.append(prompts[3][:40])  # Shares its pages, where every layer is full.
+    prompts.append(prompts[3][:40])
     assert answers(model, prompts, 20, cache) == one_by_one(stock, prompts, 20)
-    assert paged_calls and report(model).loop == "continuous batching, on the generation step"
+    assert paged_calls and report(model).loop == "continuous batching, in the fast loop"
 
 
 @pytest.mark.gpu
@@ -78,71 +75,88 @@ def test_hundreds_of_requests_at_real_width(paged_calls, no_grad):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(
-    "overlapped", [pytest.param(way, marks=pytest.mark.gpu) for way in (False, True)] if DEVICE == "cuda" else [False]
-)
-def test_many_small_pages_in_padded_batches(overlapped, monkeypatch):
-    """Stock pads only for CUDA graphs, and is made to on a CPU too. The second call starts a kept manager again."""
-    monkeypatch.setattr(ModelRunner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
+def test_prompts_of_all_lengths_and_a_kept_manager(route):
     model, stock = pair()
-    cache = {PAGE_SIZE: 4, "num_blocks": 512, "kv_padding_interval_size": 4, "q_padding_interval_size": 8}
     prompts = [tokens(1, length)[0].tolist() for length in (1, 4, 5, 16, 17, 33, 65, 2)]
-    cache["use_async_batching"], expected = overlapped, one_by_one(stock, prompts, 30)
+    expected = one_by_one(stock, prompts, 30)
     for kept in (True, False):
-        assert answers(model, prompts, 30, cache, persistent_manager=kept) == expected
-
-
-@pytest.mark.gpu
-def test_a_batch_waits_for_its_inputs(monkeypatch):
-    """As on a busy card, the copy of its pages is late."""
-    prepare = ContinuousBatchingIOs.prepare_batch_tensors
-
-    def late(self, *args, **kwargs):
-        prepare(self, *args, **kwargs)
-        pages = self.read_index_storage.clone()
-        self.read_index_storage.zero_()
-        torch.cuda._sleep(10**7)
-        self.read_index_storage.copy_(pages)
-
-    monkeypatch.setattr(ContinuousBatchingIOs, "prepare_batch_tensors", late)
-    (model, stock), prompts = pair(), [tokens(1, length)[0].tolist() for length in (3, 20, 9)]
-    assert answers(model, prompts, 20, {"use_async_batching": False}) == one_by_one(stock, prompts, 20)
+        assert answers(model, prompts, 30, persistent_manager=kept) == expected
 
 
 @pytest.mark.gpu
 def test_a_manager_that_has_ended_leaves_no_pool():
-    def pools():
-        free_memory(torch.device(DEVICE))
-        return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} - {(0, 0)}
-
-    model, before = pair(torch.bfloat16)[0], pools()
-    for _ in range(2):
-        answers(model, [[5, 6, 7] * 40] * 3, 4, {"max_batch_tokens": 256})
-    assert pools() <= before
+    model, held = pair(torch.bfloat16)[0], []
+    for count in (40, 40, 40, 40):
+        answers(model, [[5, 6, 7] * count] * 3, 4, {"max_batch_tokens": 256})
+        held.append(torch.cuda.memory_allocated())
+    assert held[-1] == held[-2]
 
 
 @pytest.mark.parametrize(
-    ("free", "cap", "settings", "taken", "batch"),
-    [
-        (60, 80, {}, None, None),
-        (5, 80, {}, 4, None),
-        (1, 80, {}, 0.6, 2048),
-        (1, 80, {"num_blocks": 64}, None, 2048),  # A smaller share could only refuse it.
-        (1, 80, {"max_memory_percent": 0.95}, 0.95, 2048),
-        (60, 15, {}, 1.2, 4096),
-        (30, 15, {}, 1.2, 4096),
-    ],
+    ("free", "cap", "share", "taken"),
+    [(60, 80, None, 53), (5, 80, None, 3.5), (1, 80, 0.95, 0.95), (60, 15, None, 0.8)],
 )
-def test_the_manager_is_sized_for_what_a_card_has_left(free, cap, settings, taken, batch, monkeypatch):
+def test_the_pool_is_limited_to_what_a_card_has_left(free, cap, share, taken, monkeypatch):
     """In GiB, on a card of 80 of which the model takes 13."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free << 30, 80 << 30))
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: cap / 80)
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 13 << 30)
-    config = ContinuousBatchingConfig(**settings)
-    batching._fit(config, torch.device("cuda"), 2880)
-    assert config.max_batch_tokens == batch
-    assert config.max_memory_percent == (taken and pytest.approx(taken / free))
+    assert memory.for_cache(torch.device("cuda"), 512, 2880, share) / 2**30 == pytest.approx(taken, abs=0.05)
+
+
+def manager_of(model, **cache):
+    settings = GenerationConfig(do_sample=False, eos_token_id=-1)
+    cache = ContinuousBatchingConfig(**{PAGE_SIZE: 16, "num_blocks": 64, "max_batch_tokens": 32} | cache)
+    return model.continuous_batching_context_manager(settings, continuous_batching_config=cache)
+
+
+def test_a_request_that_can_never_fit_or_is_no_prompt_fails_alone():
+    (model, stock), prompts = pair(), [[5] * 200, [6, 7], [], [400], [8] * 20]
+    cache = ContinuousBatchingConfig(**{PAGE_SIZE: 16, "num_blocks": 4})
+    config = GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    long, first, empty, unknown, last = model.generate_batch(prompts, config, cache).values()
+    assert "200 tokens does not fit in the KV cache" in long.error and "at least one token" in empty.error
+    assert "ids from 0 to 399" in unknown.error
+    assert [first.generated_tokens, last.generated_tokens] == one_by_one(stock, prompts[1::3], 5)
+
+
+def test_streaming_cancelling_and_pausing():
+    (model, stock), prompt = pair(), [5, 6, 7] * 9
+    with manager_of(model) as manager:
+        endless = manager.add_request([9], max_new_tokens=900, streaming=True)
+        name, seen = manager.add_request(prompt, max_new_tokens=30, streaming=True), []
+        for output in manager.request_id_iter(name):
+            seen.append(output.generated_tokens)
+            if len(seen) == 3:
+                with manager.pause(release_memory=True) as released:
+                    manager.cancel_request(endless)
+        assert not any(output.is_finished() for output in manager.request_id_iter(endless))
+        assert not any(manager.loop.scheduler.cache.users) and released > 0
+    (expected,) = one_by_one(stock, [prompt], 30)
+    assert seen == [expected[: count + 1] for count in range(30)] and not manager.is_running()
+
+
+def test_several_samples_and_their_log_probabilities(no_grad):
+    (model, stock), prompt = pair(), tokens(1, 40)[0].tolist()
+    config = GenerationConfig(max_new_tokens=6, do_sample=True, temperature=0.5, top_k=0, num_return_sequences=3)
+    outputs = model.generate_batch([prompt], config, ContinuousBatchingConfig(return_logprobs=True, num_blocks=8))
+    assert [*outputs] == ["req_0__child#0", "req_0__child#1", "req_0"] and report(model).shared_tokens == 64
+    assert len({tuple(output.generated_tokens) for output in outputs.values()}) == 3
+    for output in outputs.values():
+        ids = torch.tensor([prompt + output.generated_tokens], device=DEVICE)
+        expected = (stock(ids).logits[0, 39:-1] / 0.5).log_softmax(1).gather(1, ids[0, 40:, None])
+        assert output.logprobs == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+
+
+def test_no_prefix_outlives_the_request_that_made_it():
+    (model, stock), prompt = pair(), tokens(1, 70)[0].tolist()
+    with manager_of(model) as manager:
+        for _ in range(2):
+            found = manager.get_result(manager.add_request(prompt, max_new_tokens=8), timeout=60)
+            assert [found.generated_tokens] == one_by_one(stock, [prompt], 8)
+            for each in (model, stock):
+                each.model.layers[1].self_attn.v_proj.weight.data.mul_(-30)
 
 
 def test_a_kept_manager_sees_new_weights():
@@ -155,13 +169,17 @@ def test_a_kept_manager_sees_new_weights():
     model.destroy_cached_continuous_batching_manager()
 
 
-def test_hooks_fire_on_stocks_attention(paged_calls):
-    (model, stock), prompts, seen = pair(), [[5, 6, 7], [8] * 12], []
-    model.model.layers[1].register_forward_hook(lambda *_: seen.append(1))
-    with pytest.warns(UserWarning, match="stock's attention, because model.layers.1 has a hook"):
-        assert answers(model, prompts, 4) == one_by_one(stock, prompts, 4)
-    assert len(seen) >= 4 and not paged_calls
-    assert one_by_one(model, prompts, 4) == one_by_one(stock, prompts, 4)
+@pytest.mark.parametrize("path", ["", "model.layers.1", "model.layers.0.self_attn", "model.layers.1.mlp.router"])
+def test_hooks_see_every_token_and_attention_stays_fused(path, paged_calls):
+    (model, stock), prompts, seen = pair(), [[5, 6, 7], [8] * 20, [8] * 21], []
+    model.get_submodule(path).register_forward_hook(lambda *_: seen.append(1))
+    assert answers(model, prompts, 4) == one_by_one(stock, prompts, 4)
+    assert len(seen) >= 4 and paged_calls and not report(model).misses and not report(model).shared_tokens
+
+
+def test_stocks_attention_runs_over_the_pages_too():
+    (model, stock), prompts = pair(options={"disable": ["attention"]}), [[5, 6, 7], [8] * 40, [9] * 13]
+    assert answers(model, prompts, 12) == one_by_one(stock, prompts, 12)
 
 
 @pytest.mark.oldest
@@ -170,14 +188,12 @@ def test_hooks_fire_on_stocks_attention(paged_calls):
     [
         lambda model: model.merge_adapter(),
         lambda model: model.disable_adapter_layers(),
-        lambda model: model.base_model.model.model.layers[1].register_forward_hook(lambda *_: None),
+        lambda model: model.base_model.model.model.layers[1].register_forward_hook(lambda *x: -x[2]),
     ],
 )
-def test_a_running_manager_refuses_a_changed_model(change):
+def test_a_running_manager_follows_a_changed_model(change):
     model, prompt = with_lora(pair()[0], target_modules=["v_proj"]).eval(), [5, 6, 7]
-    settings = GenerationConfig(do_sample=False, eos_token_id=-1)
-    cache = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=32)
-    with model.continuous_batching_context_manager(settings, continuous_batching_config=cache) as manager:
+    with manager_of(model) as manager:
 
         def ask():
             return manager.get_result(request_id=manager.add_request(prompt, max_new_tokens=6), timeout=60)
@@ -185,7 +201,7 @@ def test_a_running_manager_refuses_a_changed_model(change):
         model.eval().lm_head.weight.data.neg_()
         assert [ask().generated_tokens] == one_by_one(model.base_model, [prompt], 6)
         change(model)
-        assert "the model changed while its batching manager was running" in ask().error
+        assert [ask().generated_tokens] == one_by_one(model.base_model, [prompt], 6)
 
 
 @pytest.mark.oldest
@@ -196,10 +212,8 @@ def test_a_manager_that_stock_kept_is_not_taken_for_ours(paged_calls):
     model.destroy_cached_continuous_batching_manager()
 
 
-def test_invariance_refuses_hooks_and_leaves_the_model_usable():
+def test_invariance_refuses_torch_func_and_leaves_the_model_usable():
     (model, stock), prompts = pair(options={"invariant": True}), [[5, 6, 7]]
-    with model.model.layers[1].register_forward_hook(lambda *_: None), pytest.raises(NotFusedError, match="has a hook"):
-        answers(model, prompts, 4)
-    with pytest.raises(NotFusedError, match=r"under torch\.func"):
+    with pytest.raises(NotFusedError, match=r"torch\.func"):
         torch.func.vjp(lambda x: model(inputs_embeds=x).logits, torch.randn(1, 3, 96, device=DEVICE))
     assert answers(model, prompts, 4) == one_by_one(stock, prompts, 4)

@@ -6,8 +6,8 @@ import transformers
 
 from gptoss_compile import from_pretrained, report
 from gptoss_compile.cli import SMALL_MODEL
-from gptoss_compile.generation import decoder
-from gptoss_compile.generation import dflash as ours
+from gptoss_compile.hf import steps
+from gptoss_compile.hf.generate import dflash as ours
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import DEVICE, small_stock, tokens
 
@@ -95,7 +95,7 @@ def test_drafts_are_the_packages_round_after_round(model, stock, drafts, route, 
 
 
 def test_a_padded_prompt_in_chunks(model, stock, drafts, route, monkeypatch):
-    monkeypatch.setattr(decoder, "CHUNK", 16)
+    monkeypatch.setattr(steps, "CHUNK", 16)
     monkeypatch.setattr(ours, "MOST_ROWS", 8)
     head, ids = random_head(), tokens(1, 48)
     settings = GREEDY | {"attention_mask": (torch.arange(48, device=DEVICE) >= 5).long()[None], "max_new_tokens": 6}
@@ -106,7 +106,7 @@ def test_a_padded_prompt_in_chunks(model, stock, drafts, route, monkeypatch):
 def test_the_draft_is_replayed_and_another_head_gets_its_own_graph(model, stock, drafts, replays, monkeypatch):
     passes, forward = [], ours.DFlash._forward
     monkeypatch.setattr(ours.DFlash, "_forward", lambda *args, **named: passes.append(1) or forward(*args, **named))
-    monkeypatch.setattr("gptoss_compile.generation.speculation.LONGEST_PAUSE", 1)
+    monkeypatch.setattr("gptoss_compile.hf.generate.speculation.LONGEST_PAUSE", 1)
     ids = tokens(1, 6)
     plain = model.generate(ids, **GREEDY)
     for head in (random_head(), random_head(taps=[1, 2])):

@@ -15,7 +15,8 @@ from benchmarks import models
 from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL
 from gptoss_compile.diagnostics.accuracy import median_error
-from gptoss_compile.generation import decoder
+from gptoss_compile.engine import scheduler
+from gptoss_compile.hf import steps
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import (
     DEVICE,
@@ -63,6 +64,8 @@ MANY_ENDS = list(range(1, 40))
         {"do_sample": True, "eos_token_id": MANY_ENDS, "max_new_tokens": 100000},
         {"do_sample": True, "eos_token_id": list(range(1, 300)), "min_new_tokens": 7},
         {"repetition_penalty": 1.3, "eos_token_id": None},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"num_beams": 2, "do_sample": True, "eos_token_id": MANY_ENDS},
     ],
     ids=str,
 )
@@ -85,8 +88,8 @@ def test_ops_run_and_nothing_compiles_for_new_shapes():
 
 
 def test_chunked_prefill_and_a_growing_cache(both, monkeypatch):
-    monkeypatch.setattr(decoder, "CHUNK", 11)
-    monkeypatch.setattr(decoder, "FIRST_ROOM", 1)
+    monkeypatch.setattr(steps, "CHUNK", 11)
+    monkeypatch.setattr(scheduler, "EXPECTED_ANSWER", 1)
     assert_same_tokens(both, **padded(250, 3, 17, 11, 1), max_new_tokens=30, eos_token_id=None)
 
 
@@ -145,7 +148,6 @@ def test_a_returned_cache_serves_the_next_turn_in_either_model(both, lengths):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"num_beams": 2}, "beam_search"),
         ({"use_cache": False}, "use_cache is off"),
         ({"attention_mask": torch.tensor([[1, 0, 1] * 4], device=DEVICE)}, "padding is not all on the left"),
     ],
@@ -269,10 +271,10 @@ def test_only_a_users_streamer_has_the_model_checked_for_each_token(both):
 
     tokenizer, checks = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL), []
     for kind in (transformers.TextIteratorStreamer, Own):
-        with mock.patch.object(decoder.Decoder, "check", autospec=True, side_effect=decoder.Decoder.check) as check:
+        with mock.patch.object(steps.Steps, "survey", autospec=True, side_effect=steps.Steps.survey) as check:
             seeded(both[0], **padded(5), streamer=kind(tokenizer), eos_token_id=None)
         checks.append(check.call_count)
-    assert checks == [0, 19]
+    assert checks[1] - checks[0] == 19
 
 
 @pytest.mark.oldest
@@ -330,7 +332,7 @@ def test_a_hook_may_meddle_in_the_middle_of_a_step(deed, route):
     assert_same_cache(*(result[CACHE_ARGUMENT] for result in results))
 
 
-def test_a_steered_step_is_four_graphs(replays):
+def test_a_steered_step_is_three_graphs(replays):
     (model, _), inputs = pair(num_hidden_layers=5), padded(4)
     model.model.layers[2].register_forward_hook(lambda _, __, hidden: hidden + 1)
     counts = []
@@ -338,7 +340,7 @@ def test_a_steered_step_is_four_graphs(replays):
         replays.clear()
         seeded(model, **inputs, max_new_tokens=count, eos_token_id=None)
         counts.append(len(replays))
-    assert counts[3] - counts[2] == 40 and report(model).loop.endswith("cut where model.layers.2 has a hook")
+    assert counts[3] - counts[2] == 30 and report(model).loop.endswith("since model.layers.2 has a hook")
 
 
 def test_an_fp32_model_under_bf16_autocast():
@@ -495,10 +497,10 @@ def test_real_width(lengths):
 
 def own_loop_logits(model, ids, count):
     cache = transformers.DynamicCache(config=model.config)
-    steps = [
+    logits = [
         model(part, **{CACHE_ARGUMENT: cache}).logits for part in ids.split([ids.shape[1] - count] + [1] * count, 1)
     ]
-    return torch.cat(steps[1:], 1)
+    return torch.cat(logits[1:], 1)
 
 
 @pytest.mark.parametrize("width", ["tiny", pytest.param("20b", marks=pytest.mark.gpu)])

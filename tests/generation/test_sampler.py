@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import generation as stock
 
-from gptoss_compile.generation.sampler import Sampler
+from gptoss_compile.engine.sampler import GREEDY, Sampling, noise_for, sample
+from gptoss_compile.hf.generate.processors import Processors
 from helpers import DEVICE, pair, tokens
 
 BAN = stock.MinLengthLogitsProcessor(9, list(range(0, 20000, 2)), DEVICE)
@@ -10,21 +11,42 @@ HEAT, TOP_K = stock.TemperatureLogitsWarper(0.7), stock.TopKLogitsWarper(50)
 
 
 @pytest.mark.parametrize(
-    ("processors", "dtype"),
+    "processors",
     [
-        ([TOP_K], None),
-        ([BAN, HEAT, TOP_K, stock.TopPLogitsWarper(1.0)], None),
-        ([stock.RepetitionPenaltyLogitsProcessor(1.3), HEAT, TOP_K], torch.float32),
-        ([HEAT], torch.float32),
+        [],
+        [TOP_K],
+        [BAN, HEAT, TOP_K, stock.TopPLogitsWarper(1.0)],
+        [stock.RepetitionPenaltyLogitsProcessor(1.3), HEAT, TOP_K],
+        [HEAT, TOP_K, stock.TopPLogitsWarper(0.6)],
+        [stock.TopPLogitsWarper(0.3), stock.MinPLogitsWarper(0.2)],
+        [TOP_K, HEAT],
     ],
 )
-def test_bf16_logits_give_stocks_tokens(processors, dtype):
-    sampler, ids = Sampler(processors, stock.GenerationConfig(do_sample=True)), tokens(64, 5)
-    logits = torch.randn(64, 20000, device=DEVICE).bfloat16()
+@pytest.mark.parametrize("levels", [None, 3])
+def test_bf16_logits_give_stocks_tokens(processors, levels, device):
+    """With few levels, thousands of tokens tie."""
+    ours, ids = Processors(processors, stock.GenerationConfig(do_sample=True)), tokens(16, 5)
+    logits = (torch.randint(levels, (16, 20000)) if levels else torch.randn(16, 20000)).to(DEVICE, torch.bfloat16)
     torch.manual_seed(1)
     expected = stock.LogitsProcessorList(processors)(ids, logits.float()).softmax(-1).multinomial(1)
     torch.manual_seed(1)
-    assert sampler.dtype == dtype and torch.equal(sampler(ids, logits.to(dtype=dtype))[0], expected)
+    assert torch.equal(ours(ids, logits)[0], expected[:, 0])
+
+
+def test_each_row_has_settings_of_its_own():
+    settings = (
+        GREEDY,
+        Sampling(),
+        Sampling(0.5, 7),
+        Sampling(2.0, 40, 0.5),
+        Sampling(top_p=0.8),
+        Sampling(min_p=0.3),
+    ) * 8
+    logits = torch.randn(len(settings), 500, device=DEVICE)
+    noise = noise_for(len(logits), logits)
+    rows = zip(logits.split(1), settings, noise.split(1), strict=True)
+    alone = [sample(row, (each,), own if each.temperature else None).tokens for row, each, own in rows]
+    assert torch.equal(sample(logits, settings, noise).tokens, torch.cat(alone))
 
 
 @pytest.mark.parametrize("samples", [False, True])

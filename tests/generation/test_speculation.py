@@ -8,7 +8,7 @@ import transformers
 
 from gptoss_compile import from_pretrained, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
-from gptoss_compile.generation import drafts
+from gptoss_compile.hf.generate import drafts
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import DEVICE, Collector, assert_same, assert_same_cache, pair, seeded, stock_model, tokens
 

@@ -21,6 +21,7 @@ from hazards import has_hazard
 from triton.backends.compiler import GPUTarget
 
 from gptoss_compile import ops
+from gptoss_compile.ops.sampling import Draw, choose
 from gptoss_compile.ops.target import Target
 
 op = torch.ops.gptoss
@@ -96,24 +97,25 @@ def attention(every):
 
 
 def paged(every):
-    cache = empty(8, 512, 64), empty(8, 512, 64), integers(4)
+    cache = empty(8, 512, 64), empty(8, 512, 64), integers(3), integers(9, 2).int()[:, 1]
     layouts = {
         "none": (None, ()),
-        "rows": (None, (*cache, 0, None, 0, True)),
-        "ring": (128, (*cache, 256, None, 0, True)),
-        "ring, read": (128, (*cache, 256, None, 0, False)),
-        "pages": (None, (*cache, 0, integers(9), 256, False)),
-        "ring of pages": (128, (*cache, 128, integers(9), 256, False)),
+        "full": (None, (*cache, True)),
+        "sliding": (128, (*cache, True)),
+        "full, read": (None, (*cache, False)),
+        "sliding, read": (128, (*cache, False)),
     }
-    some = [(1, 1, "rows", False), (64, 1, "ring", False), (512, 512, "ring, read", False), (64, 0, "pages", False)]
-    some += [(512, 512, "none", True), (1, 1, "rows", True)]
+    some = [(1, 1, "full", False), (64, 1, "sliding", False), (512, 512, "sliding, read", False)]
+    some += [(64, 0, "full, read", False), (512, 512, "none", True), (1, 1, "full", True)]
     sizes = (1, 1), (64, 1), (64, 0), (512, 512), (2048, 0)
     cases = [(*size, *rest) for size, *rest in itertools.product(sizes, layouts, (False, True))] if every else some
     for tokens, length, layout, invariant in cases:
         q, k = (empty(1, tokens, heads, 64).transpose(1, 2) for heads in (64, 8))
         window, slots = layouts[layout]
         op._paged_attention(q, k, k, empty(64), 0.125, integers(tokens, 6), window, length, invariant, *slots)
-    op._store(k, k, integers(tokens, 6), *cache, 256)
+    op._store(k, k, integers(tokens, 6), *cache)
+    for draw in (None, Draw(*(empty(4, n, dtype=torch.float32) for n in (201088, 1, 1, 1)), integers(4, 1))):
+        choose(empty(4, 201088), draw)
 
 
 def dense(n, k, kind, biased=True):

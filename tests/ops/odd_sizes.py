@@ -6,7 +6,8 @@ import torch
 import triton
 
 from gptoss_compile.ops import host, mxfp4
-from gptoss_compile.ops.attention.table import NEVER, where_of
+from gptoss_compile.ops.attention.table import NEVER, PAGE_SIZE, kv_pointers_of
+from gptoss_compile.ops.sampling import Draw, choose
 
 op = torch.ops.gptoss
 
@@ -30,15 +31,15 @@ def attention():
 
 
 def paged_attention():
-    pages = torch.arange(0, 128, 16, device="cuda")
-    for tokens, (ring, paged) in itertools.product((1, 71), ((0, False), (48, False), (0, True))):
-        size, window = ring or 47 + tokens, 21 if ring else None
+    for tokens, window in itertools.product((1, 71), (None, 21)):
+        size = 47 + tokens
         q, new, keys, values = draw(1, 6, tokens, 24), draw(1, 2, tokens, 24), draw(2, size, 24), draw(2, size, 24)
         table = torch.tensor([[0, 0, 47, tokens, 3, NEVER]] * tokens, device="cuda")
-        slots = keys, values, torch.tensor(where_of(keys, values), device="cuda"), ring
-        layout = (pages, 16, False) if paged else (None, 0, tokens == 1 or not ring)
-        op._paged_attention(q, new, new, draw(6), 0.2, table, window, 0 if paged else tokens, False, *slots, *layout)
-        op._store(new, new, table, *slots)
+        block_table = torch.arange(-(-size // PAGE_SIZE), device="cuda").int()
+        pages = keys, values, torch.tensor(kv_pointers_of(keys, values), device="cuda"), block_table
+        op._paged_attention(q, new, new, draw(6), 0.2, table, window, tokens, False, *pages, tokens == 1)
+        op._store(new, new, table, *pages)
+    choose(draw(3, 5001), Draw(*(draw(3, size).float().abs() for size in (5001, 1, 1, 1)), table[:3, :1]))
 
 
 def experts():

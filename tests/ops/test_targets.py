@@ -13,7 +13,7 @@ from gptoss_compile import ops
 SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 PARTS = {  # Of compile_for.py, and the files whose kernels each must reach.
     "attention": ["attention/decode.py", "attention/prefill.py", "attention/backward.py"],
-    "paged": ["attention/paged_kernels.py"],
+    "paged": ["attention/paged_kernels.py", "sampling/*.py"],
     "projections": ["linear/*.py"],
     "norms": ["norm/*.py", "loss/*.py", "moe/router_kernels.py"],
     "experts": ["moe/[!r]*.py"],

@@ -11,9 +11,9 @@ import torch
 from transformers.models.gpt_oss import modeling_gpt_oss
 
 from gptoss_compile import NotFusedError, optimize, passes, report
-from gptoss_compile.compile import backend, graphs
+from gptoss_compile.compile import backend, traces
 from gptoss_compile.hf import user_code
-from gptoss_compile.hf.overrides import remove_overrides
+from gptoss_compile.hf.cover import uncover
 from gptoss_compile.ops import cpu
 from gptoss_compile.passes import PASSES, pattern
 from helpers import DEVICE, OPS, assert_same, assert_same_logits, padded, pair, reasons, seeded, tokens
@@ -33,7 +33,7 @@ def misses_under_the_backend(stock, monkeypatch, caplog):
     monkeypatch.setattr(backend, "inductor", lambda module, inputs: module.forward)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     model, ids = optimize(copy.deepcopy(stock)), tokens(2, 9)
-    remove_overrides(model)
+    uncover(model)
     torch.compiler.reset()
     with torch.no_grad():
         assert_same(torch.compile(model, backend="gptoss", fullgraph=True)(ids).logits, stock(ids).logits)
@@ -131,7 +131,7 @@ def test_a_transformers_with_other_maths(monkeypatch, retraced):
     monkeypatch.setattr(modeling_gpt_oss, "eager_attention_forward", sharper)
     assert_same_logits(*pair(), (EXPERTS, NORM), input_ids=tokens(2, 9))
     monkeypatch.setattr(user_code, "_is_library_file", lambda path: True)
-    monkeypatch.setattr(graphs, "_graphs", type(graphs._graphs)())
+    monkeypatch.setattr(traces, "_traces", type(traces._traces)())
     with pytest.warns(UserWarning, match="attention pass is off, because the installed transformers computes"):
         assert_same_logits(*pair(), (EXPERTS, NORM), input_ids=tokens(2, 9))
 
@@ -161,7 +161,7 @@ def test_a_pass_that_raises_is_undone(rewriter, monkeypatch):
             raise AttributeError("a fault of ours")
         return []
 
-    monkeypatch.setattr(graphs, "_graphs", type(graphs._graphs)())
+    monkeypatch.setattr(traces, "_traces", type(traces._traces)())
     monkeypatch.setattr(rewriter, "run", broken)
     both, inputs = pair(), padded(5, 9)
     with pytest.warns(

@@ -4,22 +4,14 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from gptoss_compile.compile import graphs, kinds
-from gptoss_compile.diagnostics.reporting import layer_inputs
-from gptoss_compile.options import Options
-from gptoss_compile.passes.render import layer_lines
 from gptoss_compile.testing import snapshot
 from helpers import EXPERT_WEIGHTS, pair, with_lora
 
 
 def step(*disable, **adapters):
     """The layer after every pass."""
-    model, stages = pair(torch.bfloat16)[0], []
-    if adapters:
-        with_lora(model, **adapters)
-    mode, options = graphs.Mode(layer_inputs(model.model), None, False), Options(disable=frozenset(disable))
-    graphs.build(kinds.LAYER, model.model.layers[1], mode, options, lambda _, graph: stages.append(layer_lines(graph)))
-    return "\n".join(line.text for line in stages[-1])
+    model = pair(torch.bfloat16, {"disable": disable})[0]
+    return snapshot(with_lora(model, **adapters) if adapters else model, after="last_layer")
 
 
 @pytest.mark.oldest

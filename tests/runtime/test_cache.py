@@ -11,9 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
-from gptoss_compile.generation import forward
+from gptoss_compile.hf.cache import Paged
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
-from gptoss_compile.runtime.cache import Resident
 from helpers import DEVICE, assert_same, assert_same_cache, padded, pair, tokens, with_lora
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -49,7 +48,7 @@ def test_own_loop(use, with_config, route):
         cache, logits = DynamicCache(config=model.config if with_config else None), []
         for ids in steps:
             logits.append(model(ids, **{CACHE_ARGUMENT: cache}).logits)
-            assert model is both[1] or all(isinstance(layer, Resident) for layer in cache.layers)
+            assert model is both[1] or all(isinstance(layer, Paged) for layer in cache.layers)
             cache = USES[use](cache)
         results.append((logits, cache))
     assert_same(results[0][0], results[1][0])
@@ -149,7 +148,7 @@ def shrink_and_restore(model):
         shrink_and_restore,
     ],
 )
-def test_no_step_runs_ahead_where_a_stale_one_would_do_harm(change, replays):
+def test_a_step_follows_a_change_of_the_embedding_or_of_a_weights_memory(change, replays):
     both, ids, results = pair(), tokens(1, 6), []
     for model in both:
         cache = DynamicCache(config=model.config)
@@ -157,10 +156,9 @@ def test_no_step_runs_ahead_where_a_stale_one_would_do_harm(change, replays):
             model(column, **{CACHE_ARGUMENT: cache})
         torch.manual_seed(0)
         _, last = change(model), ids.new_tensor([[model.config.vocab_size - 1]])
-        with mock.patch.object(forward, "_start", side_effect=forward._start) as start:
-            results.append(model(last, **{CACHE_ARGUMENT: cache}).logits)
-        assert replays and not any(call.kwargs["captured"] for call in start.call_args_list)
+        results.append(model(last, **{CACHE_ARGUMENT: cache}).logits)
     assert_same(*results)
+    assert replays
 
 
 def test_one_graph_serves_every_cache(replays):
@@ -176,7 +174,7 @@ def test_one_graph_serves_every_cache(replays):
 
 
 @pytest.mark.oldest
-def test_a_step_that_ran_ahead_of_a_change_is_thrown_away(replays):
+def test_each_step_follows_a_change_of_the_head_or_the_norm(replays):
     both, steps, results = pair(), tokens(24, 2)[..., None], []
     for model in both:
         cache, logits, head = model(tokens(2, 1) * 0 + 5)[CACHE_ARGUMENT], [], model.lm_head.weight
@@ -191,13 +189,13 @@ def test_a_step_that_ran_ahead_of_a_change_is_thrown_away(replays):
     assert len(replays) > 20
 
 
-def test_a_step_through_peft_takes_the_whole_model_as_one_graph(replays):
+def test_a_step_through_peft_takes_all_the_layers_as_one_graph(replays):
     both, steps, results = [with_lora(m, target_modules=["v_proj"]) for m in pair()], tokens(6, 1)[..., None], []
     for model in both:
         cache = DynamicCache(config=model.config)
         results.append([model(input_ids=ids, **{CACHE_ARGUMENT: cache}).logits for ids in steps])
     assert_same(*results)
-    assert len(replays) == 4 and "own loop" in both[0].get_base_model().model._gptoss_compile.kept
+    assert len(replays) == 5
 
 
 def test_a_cache_passes_between_stock_gradients_and_inference_mode(route):

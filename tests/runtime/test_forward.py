@@ -9,10 +9,10 @@ from accuracy import assert_accurate
 
 from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
-from gptoss_compile.compile.units import Bound
+from gptoss_compile.compile.modules import BoundGraph
 from gptoss_compile.diagnostics.accuracy import median_error
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
-from gptoss_compile.runtime import replay
+from gptoss_compile.runtime import cuda_graphs
 from helpers import (
     DEVICE,
     OPS,
@@ -155,24 +155,25 @@ def test_results_outlive_the_next_call(replays):
     for ids, ours in zip(calls, results, strict=True):
         theirs = stock(ids, output_hidden_states=True)
         assert_same((ours.logits, ours.hidden_states), (theirs.logits, theirs.hidden_states))
-    assert len(replays) == 3 * 2
+    assert len(replays) == 3
 
 
 def test_lengths_share_a_bounded_number_of_graphs(replays, monkeypatch):
-    monkeypatch.setattr(replay, "MOST_GRAPHS", 3)
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 3)
     model, stock = pair()
     for length in (33, 34, 35, 36, 5, 6, 7, 8, 33):
         assert_same(model(ids := tokens(1, length)).logits, stock(ids).logits)
-    assert len(replays) == 3 and len(replay.replays_of(model.model._gptoss_compile, model.device).entries) == 3
+    ((graphs,),) = model.model._gptoss_compile.kept.graphs.values()
+    assert len(replays) == 3 and len(graphs.entries) == 3
 
 
 def test_a_capture_that_fails_falls_back_with_one_warning(replays, monkeypatch):
     """Reading a value on the host ends a capture, in the simulator too."""
-    (model, stock), ids, call = pair(), tokens(2, 9), Bound.__call__
-    monkeypatch.setattr(Bound, "__call__", lambda bound, x, *rest: (x.sum().item(), call(bound, x, *rest))[1])
+    (model, stock), ids, call = pair(), tokens(2, 9), BoundGraph.run
+    monkeypatch.setattr(BoundGraph, "run", lambda *args: (args[2][0].sum().item(), call(*args))[1])
     with pytest.warns(UserWarning, match="without a CUDA graph") as caught:
         assert_same([model(ids).logits for _ in range(3)], [stock(ids).logits] * 3)
-    monkeypatch.setattr(Bound, "__call__", call)
+    monkeypatch.setattr(BoundGraph, "run", call)
     assert_same_logits(model, stock, input_ids=tokens(1, 5))
     assert sum("gptoss_compile" in str(warning.message) for warning in caught) == 1 and len(replays) == 1
 

@@ -10,8 +10,7 @@ from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfi
 from benchmarks import models
 from gptoss_compile import NotFusedError, optimize, report, verify
 from gptoss_compile.diagnostics.accuracy import median_error
-from gptoss_compile.generation import decoder
-from gptoss_compile.generation.engine import Engine
+from gptoss_compile.hf import steps
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import DEVICE, EXPERT_WEIGHTS, pair, seeded, tokens, with_lora
 
@@ -31,20 +30,20 @@ def among_others(row, draw, left):
 
 def in_batching(model, prompt, draw, monkeypatch):
     """The logits that chose each new token."""
-    seen, logits = [], Engine.logits
+    seen, logits = [], steps.Steps.__call__
 
-    def spy(engine, ids, positions, attend, keep):
-        result = logits(engine, ids, positions, attend, keep)
-        seen.extend(zip(positions[keep].tolist(), result[0].clone(), strict=True))
+    def spy(model, batch, ids, positions, keep, adapter):
+        result = logits(model, batch, ids, positions, keep, adapter)
+        seen.extend(zip((positions if keep is None else positions[keep]).tolist(), result.clone(), strict=True))
         return result
 
     page = "page_size" if "page_size" in ContinuousBatchingConfig.__dataclass_fields__ else "block_size"
     sizes = {page: 16, "num_blocks": 2 * len(prompt) + 64, "max_batch_tokens": max(len(prompt) // 3, 8)}
-    prompts = [tokens(1, draw.randint(1, 30))[0].tolist(), prompt.tolist()]
+    prompts = [tokens(1, draw.randint(1, 30))[0].tolist(), [*prompt[:-1].tolist(), 1, 2], prompt.tolist()]
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "logits", spy)
+        patch.setattr(steps.Steps, "__call__", spy)
         config = GenerationConfig(max_new_tokens=NEW, do_sample=False, eos_token_id=-1)
-        model.generate_batch(prompts, config, ContinuousBatchingConfig(**sizes, use_cuda_graph=False))
+        model.generate_batch(prompts, config, ContinuousBatchingConfig(**sizes))
     return seen
 
 
@@ -66,7 +65,7 @@ def assert_invariant(model, length, draw, monkeypatch):
             [model(x[None], **{CACHE_ARGUMENT: cache}).logits[0] for x in row.tensor_split(cuts)]
         )
     inputs, place, _ = among_others(prompt, draw, True)
-    monkeypatch.setattr(decoder, "CHUNK", max(length // 2, 7))
+    monkeypatch.setattr(steps, "CHUNK", max(length // 2, 7))
     found["generate in a batch"] = torch.stack(seeded(model, **inputs, **settings).logits)[:, place]
     drafted = seeded(model, input_ids=prompt[None], **settings, prompt_lookup_num_tokens=4)
     found["speculation"] = torch.cat(drafted.logits)

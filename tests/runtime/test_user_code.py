@@ -65,7 +65,7 @@ def test_a_hook_sees_stocks_tensors_and_its_changes_count(path, route):
     assert_same_answers(both, **inputs)
     assert_same(*seen)
     assert len(seen[0]) == 12
-    assert [miss.module for miss in report(both[0]).misses] == ["layers.1.self_attn"] * path.endswith("self_attn")
+    assert not report(both[0]).misses
 
 
 @pytest.mark.oldest
@@ -101,7 +101,7 @@ def test_hooks_on_layers_compile_nothing_and_cut_the_graph_only_there(replays):
         hooks = [m.model.layers[1].register_forward_hook(lambda _, __, h, s=strength: h + s) for m in both]
         replays.clear()
         assert_same_logits(*both, input_ids=ids)
-        assert len(replays) == (3 if strength == 1 else 6)
+        assert len(replays) == (2 if strength == 1 else 4)
         for hook in hooks:
             hook.remove()
     assert_same_logits(*both, input_ids=ids)
@@ -238,10 +238,12 @@ def test_the_logit_lens_may_call_norm_and_head_in_any_shape():
 
 def test_the_report_names_user_code_and_strict_refuses_what_it_unfuses():
     model, _ = pair(options={"strict": True})
-    model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+    mlp, attention = model.model.layers[1].mlp, model.model.layers[0].self_attn
+    mlp.forward = functools.partial(mlp.forward)
+    attention.register_forward_hook(lambda *_: None)
     model(tokens(2, 5))
-    assert report(model).notes == ["layers.1 runs as Python, because mlp has a hook"]
-    model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
+    assert report(model).notes == ["layers.1 runs as Python, because mlp has a wrapped forward"]
+    attention.scaling = torch.tensor(attention.scaling)
     with pytest.raises(NotFusedError, match=r"layers\.0\.self_attn would run as stock"):
         model(tokens(2, 5))
 

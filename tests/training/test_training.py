@@ -10,7 +10,7 @@ from torch.optim import swa_utils
 
 from gptoss_compile import optimize, report
 from gptoss_compile.ops import moe
-from gptoss_compile.runtime import replay
+from gptoss_compile.runtime import cuda_graphs
 from helpers import (
     DEVICE,
     EXPERT_WEIGHTS,
@@ -90,7 +90,7 @@ def test_checkpointing_skips_only_the_experts_forward_that_nothing_reads(reentra
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model.enable_input_require_grads()
         model.base_model.model.model.layers[0].register_forward_hook(lambda _, __, hidden: hidden.sin())
-    monkeypatch.setattr(replay, "MOST_TOKENS", 0)
+    monkeypatch.setattr(cuda_graphs, "MOST_TOKENS", 0)
     assert_same_gradients(*both, inputs := padded(12, 7))
     monkeypatch.setattr(moe, "_forward", lambda *arguments: calls.append(1) or forward(*arguments))
     gradients(both[0], inputs)

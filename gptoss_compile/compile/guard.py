@@ -1,0 +1,81 @@
+"""Noticing, in microseconds, that anything about some modules has changed but the values of their weights.
+
+Dynamo's guards would do that in a millisecond, which is too long to spend on each layer of each token.
+"""
+
+import operator
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+from torch._C._dynamo.guards import dict_version
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+from ..hf import adapters, user_code
+from ..hf.views import real_config
+from .canonical import own_weights, plain_tensors
+from .reads import Reads
+
+_size = operator.attrgetter("nbytes")
+
+
+class Guard:
+    """Over these modules but not their children, over the hooks on `hooked`, and over what their code `reads`."""
+
+    def __init__(self, modules: Sequence[nn.Module], hooked: Iterable[nn.Module], reads: Iterable[Reads] = ()) -> None:
+        dicts = [own for each in modules for own in (vars(each), each._modules, each._parameters, each._buffers)]
+        dicts += [module._forward_hooks_always_called for module in modules]
+        dicts += [vars(config) for module in modules if (config := real_config(module))]
+        dicts += [hooks for module in hooked for hooks in user_code.hooks_of(module)]
+        tensors = [x for module in modules for x in own_weights(module).values()]
+        dicts += [vars(tensor) for tensor in tensors if hasattr(tensor, "__tensor_flatten__")]
+        settings = [vars(module)[name] for module in filter(adapters.is_lora, modules) for name in adapters.SETTINGS]
+        dicts += [each for each in settings if isinstance(each, dict)]
+        self.modules, self.reads = modules, [*set(reads)]
+        self.dicts = [*{id(each): each for each in dicts if each}.values()]
+        self.empty = [each for each in dicts if not each]  # Most are, and that is quicker to ask than a version.
+        self.lists = [each for each in settings if isinstance(each, list)]
+        self.copies = [each.copy() for each in self.lists]
+        self.tensors = [part for tensor in tensors for part in plain_tensors(tensor)]
+        self.facts = self._facts()
+
+    def _facts(self) -> list[object]:
+        """A weight that is given another view of its own memory keeps its address."""
+        tensors, base = self.tensors, torch._C.TensorBase
+        return [
+            *map(base.data_ptr, tensors),
+            *map(_size, tensors),
+            *map(base.is_contiguous, tensors),
+            *map(dict_version, self.dicts),
+            *map(type, self.modules),
+            *[(reads.hold(), reads.foreign) for reads in self.reads],
+        ]
+
+    def holds(self) -> bool:
+        return not any(self.empty) and self._facts() == self.facts and self.lists == self.copies
+
+
+def active_mode() -> str:
+    """A mode of this thread that could change what any op computes, as the end of "because ...", or ""."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func or forward-mode AD is active"
+    modes: list[object] = []
+    if torch._C._len_torch_function_stack():
+        modes += [x for x in torch.overrides._get_current_function_mode_stack() if type(x) is not DeviceContext]
+    if is_watching_ops():  # torch's own dispatch modes count or save ops, and know ours as they know any custom op.
+        stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+        modes += [x for x in stack if not type(x).__module__.startswith("torch.")]
+    if modes:
+        return f"the mode {type(modes[0]).__name__} is active"
+    return ""
+
+
+def is_watching_ops() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if torch._C._is_any_autocast_enabled() and device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None

@@ -1,0 +1,116 @@
+"""One call of `generate`, as the engine's loop: all its rows take each step together."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+
+from ...engine.loop import Loop
+from ...log import Fallback, require
+from ..steps import Steps
+from .answer import Answer
+from .drafts import Drafter
+from .processors import Processors
+from .request import RECORDED, Request, is_callers
+from .rows import Abandoned, Called, Scheduled
+from .speculation import Speculation
+
+INTERRUPTED = "the fast loop, calling the model once a callback had put user code in it"
+
+
+def why_called(steps: Steps, request: Request, calls_back: bool) -> str:
+    """Why someone would notice what the scheduler leaves out, or ""."""
+    try:
+        require(request.tokens is not None, "inputs_embeds was passed")
+        for name in RECORDED:
+            require(not request.arguments.get(name), f"{name} is on")
+        require(not (calls_back and is_callers(request.cache)), "a callback may read the cache")
+        steps.survey()
+    except Fallback as reason:
+        return str(reason)
+    return ""
+
+
+class Generation(Loop):
+    """Making one raises `Fallback`."""
+
+    def __init__(self, steps: Steps, answer: Answer, processors: Processors, drafter: Drafter | None) -> None:
+        self.steps, self.answer, self.processors = steps, answer, processors
+        request, config = answer.request, answer.config
+        self.calls_back, self.tokens = processors.calls_back or answer.calls_back, answer.sequences
+        is_seen = is_callers(request.cache) or bool(config.return_dict_in_generate)
+        # A row that has ended gets the padding token, if there is one. It may leave unless its logits or keys are seen.
+        self.retires = answer.pad is not None and not (is_seen or processors.calls_back)
+        self.rows: Scheduled | Called
+        self.speculation: Speculation | None = None
+        if reason := why_called(steps, request, self.calls_back):
+            require(not drafter, f"there are drafts, and {reason}")
+            self.rows, self.note = Called(steps, request, config), f"the fast loop, calling the model, since {reason}"
+            return
+        self.rows = Scheduled(steps, request, answer.room, is_seen, drafter)
+        self.speculation = Speculation(drafter, self.rows, processors, answer) if drafter else None
+        replays = all(run.can_capture for run in steps.survey())
+        self.note = "the fast loop, " + ("replaying CUDA graphs" if replays else "without a CUDA graph")
+
+    def waits(self) -> bool:
+        """A user's own processor, criterion or streamer may edit weights in place, which no check can see."""
+        return self.answer.calls_back or self.answer.room <= 0 or bool(self.speculation and self.speculation.is_due())
+
+    def _follow_callbacks(self) -> None:
+        if self.calls_back and isinstance(self.rows, Scheduled) and why_called(self.steps, self.answer.request, True):
+            self.rows.close(fills=True)
+            self.rows, self.note = (
+                Called(self.steps, self.answer.request, self.answer.config, self.rows.width),
+                INTERRUPTED,
+            )
+            self.speculation = None
+
+    def _wait(self) -> None:
+        self.receive()
+        if self.answer.is_complete:
+            raise Abandoned
+
+    def run(self) -> Tensor | None:
+        answer = self.answer
+        while not (answer.arrival is None and answer.is_complete):
+            self._follow_callbacks()
+            if not (
+                answer.arrival is None and self.speculation and self.speculation.is_due() and self.speculation.check()
+            ):
+                if self.retires:
+                    self.rows.retire(answer.ended)
+                self.live = self.rows.live
+                with contextlib.suppress(Abandoned):
+                    return self.rows.step(
+                        answer.sequences[:, -1].long(), self._wait
+                    )  # A criterion may have changed them.
+        return None
+
+    def receive(self) -> None:
+        if self.answer.arrival:
+            tokens = self.answer.receive()
+            if self.speculation:
+                self.speculation.saw(tokens.tolist())
+
+    def _choose(self, logits: Tensor, live: Tensor | None) -> None:
+        answer, rows = self.answer, self.rows
+        tokens, marked, scores, logits = self.processors(answer.sequences, logits.to(answer.sequences.device), live)
+        answer.append(
+            tokens, marked, scores=scores, logits=logits, hidden_states=rows.hidden_states, attentions=rows.attentions
+        )
+
+    def choose(self, logits: Tensor) -> None:
+        if not self.answer.is_complete:
+            self.rows.commit(1)
+            self._choose(logits, self.live)
+
+    def result(self) -> Any:
+        speculation = self.speculation
+        try:
+            self._choose(self.rows.prefill((1, 2, 4, speculation.most + 1) if speculation else (1,)), None)
+            while self.answer.arrival or not self.answer.is_complete:
+                self.step()
+        finally:
+            self.rows.close()
+        self.steps.state.log.loop = self.note + (f", with {speculation}" if speculation else "")
+        return self.answer.result()
