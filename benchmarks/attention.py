@@ -5,16 +5,15 @@ import itertools
 import statistics
 from collections.abc import Callable, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
-from gptoss_compile.generation.decoder import CHUNK
+from gptoss_compile.engine.batch import Batch
+from gptoss_compile.engine.kv_cache import KVCache, Layout
+from gptoss_compile.engine.sequence import Sequence
+from gptoss_compile.hf.steps import CHUNK
 from gptoss_compile.ops.attention.mask import Mask
 from gptoss_compile.ops.attention.reference import reference
-from gptoss_compile.runtime.batch import Batch, table_of
-from gptoss_compile.runtime.cache import adopt
 
 from . import attention_peers as peers
 from .attention_peers import Call, Problem
@@ -38,13 +37,21 @@ def ours_cached(p: Problem) -> Call:
     The keys before the first query are in the cache already. The result is the last chunk's.
     """
     (rows, heads, keys, size), count = p.k.shape, p.q.shape[2]
-    cache, past, chunks = DynamicCache([(None, None, torch.tensor(p.window))] if p.window else None), keys - count, []
-    if past:
-        cache.update(p.k[:, :, :past], p.v[:, :, :past], 0)
-    layers = adopt(cache, [p.window], (rows, heads, size), p.q, count) or []
+    cache, past, chunks = (
+        KVCache(Layout((p.window,), heads, size, p.q.dtype, p.q.device), slides=False),
+        keys - count,
+        [],
+    )
+    sequences = [Sequence([]) for _ in range(rows)]
+    for sequence in sequences:
+        cache.allocate(sequence, keys)
+    for half, states in zip(cache.layer(0), (p.k, p.v), strict=True):
+        half[:, cache.slots(sequences, 0, 0, past)] = states[:, :, :past].transpose(0, 1)
     for start in range(0, count, CHUNK):
         length = min(CHUNK, count - start)
-        batch = Batch(table_of(np.arange(rows), past + start, np.full(rows, length)), length, layers, p.q, False)
+        for sequence in sequences:
+            sequence.past = past + start
+        batch = Batch.over(cache, [(sequence, length) for sequence in sequences], False)
         by_token = (x[:, :, -count:].narrow(2, start, length).transpose(1, 2).contiguous() for x in p[:3])
         chunks.append((batch.attend(0, p.window), *(x.transpose(1, 2) for x in by_token)))
 

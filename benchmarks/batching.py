@@ -1,39 +1,24 @@
-"""Many requests at once through transformers' `generate_batch`, with its default settings."""
+"""Many sequences at once: prompts that repeat, rows that end unevenly, and requests through `generate_batch`.
 
-import collections
-import contextlib
-import time
-from collections.abc import Iterator
+Each figure is of a whole warm call, timed from outside.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from transformers import ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
-from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingAsyncIOs
+from transformers import ContinuousBatchingConfig, GenerationConfig, StoppingCriteriaList
 
-from gptoss_compile import optimize
+from gptoss_compile import optimize, report
 
 from . import timed
-from .harness import GIB, OURS, REPEATS, Figures, Run, require_memory, timings
+from .harness import OURS, REPEATS, Figures, Run, peak_memory, timings
 
 CHECKED = 8  # Requests.
 # How far a chosen token's logit may lie under the best, in standard deviations of the logits.
 WORST_GAP, MEAN_GAP = 1.0, 0.05
-
-
-@contextlib.contextmanager
-def _clocked(owner: type, name: str, seconds: dict[str, float]) -> Iterator[None]:
-    method = getattr(owner, name)
-
-    def clocked(*args: Any) -> Any:
-        started, result = time.perf_counter(), method(*args)
-        seconds[name] += time.perf_counter() - started
-        return result
-
-    with mock.patch.object(owner, name, clocked):
-        yield
 
 
 def attentive(model: Any) -> Any:
@@ -71,35 +56,52 @@ def answered(model: Any, ids: Tensor, count: int, cache: Any = None, **settings:
     return ids.new_tensor(rows)
 
 
-def _serve(run: Run, requests: int, length: int, repeats: int) -> None:
-    """The scheduler's share is of wall time, and leaves out its waits for the device, whose work it overlaps."""
-    require_memory(0 if run.quick else 60 * GIB, run.device)
-    model, rounds = optimize(attentive(timed.built(run)), strict=True), []
-    cache = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=256) if run.quick else None
-    seconds: dict[str, float] = collections.defaultdict(float)
+def _warm(call: Callable[[], Any], device: torch.device, repeats: int = REPEATS) -> tuple[list[float], Figures]:
+    call()
+    with peak_memory(device) as peak:
+        return timings(call, device, repeats), peak
 
-    def serve() -> None:
-        ids = timed.prompts(model, requests, length)  # New ones, or the manager would find their prefixes cached.
-        rounds.append((ids, answered(model, ids, length, cache, persistent_manager=repeats > 1)))
 
-    timed.generate(model, timed.prompts(model, 1, length), 2)
-    with (
-        _clocked(ContinuousBatchProcessor, "prepare_next_batch", seconds),
-        _clocked(ContinuousBatchProcessor, "update_batch", seconds),
-        _clocked(ContinuousBatchingAsyncIOs, "prepare_batch_update", seconds),
-    ):
-        times = timings(serve, run.device, repeats)
-    scheduler = seconds["prepare_next_batch"] + seconds["update_batch"] - seconds["prepare_batch_update"]
-    speeds, case = [requests * length / t for t in times], f"{requests} requests, {length} in and {length} out"
-    figures = {"output tok/s": speeds, "% in the scheduler": 100 * scheduler / sum(times)}
-    run.record(case, OURS, "the first run starts the manager", **figures)
-    run.measure("the answers", OURS, check, model, *(part[:: requests // CHECKED] for part in rounds[-1]))
+def _requests(model: Any, ids: Tensor, count: int, shares: bool = True, repeats: int = REPEATS) -> Figures:
+    cache, answers = ContinuousBatchingConfig(allow_block_sharing=shares), []
+    times, peak = _warm(lambda: answers.append(answered(model, ids, count, cache)), ids.device, repeats)
+    figures = {"s": times, "output tok/s": [len(ids) * count / t for t in times], "shared": report(model).shared_tokens}
+    return figures | peak | check(model, *(part[:: max(len(ids) // CHECKED, 1)] for part in (ids, answers[-1])))
+
+
+def _sampled(model: Any, ids: Tensor, count: int, **settings: Any) -> Figures:
+    times, peak = _warm(functools.partial(timed.generate, model, ids, count, do_sample=True, **settings), ids.device)
+    return {"s": times, "shared": report(model).shared_tokens} | peak
+
+
+def _uneven(model: Any, ids: Tensor, longest: int) -> Figures:
+    """Only the tokens up to each row's end count."""
+    ends = (longest * torch.linspace(0.02, 1, len(ids)) ** 4).clamp(min=ids.shape[1]).long().to(ids.device)
+    criteria = StoppingCriteriaList([lambda sequences, *_, **__: sequences.shape[1] - ids.shape[1] >= ends])
+    times, _ = _warm(functools.partial(timed.generate, model, ids, longest, stopping_criteria=criteria), ids.device, 1)
+    return {"tok/s": [int(ends.sum()) / seconds for seconds in times]}
+
+
+def _one_request(model: Any, ids: Tensor, count: int, answer: Callable[..., Any]) -> Figures:
+    return {"tok/s": [count / seconds for seconds in _warm(lambda: answer(model, ids, count), ids.device)[0]]}
 
 
 def measure(run: Run) -> None:
-    _serve(run, *((8, 20) if run.quick else (256, 256)), REPEATS)
+    """A quick run divides the sizes by 16."""
+    model, scale = optimize(attentive(timed.built(run)), strict=True), 16 if run.quick else 1
 
+    def prompts(rows: int, length: int) -> Tensor:
+        return timed.prompts(model, rows, length // scale)
 
-def measure_long(run: Run) -> None:
-    """One run, of half a million new tokens."""
-    _serve(run, *((8, 40) if run.quick else (512, 1000)), 1)
+    ids = torch.cat([prompts(1, 8000).expand(64 // scale, -1), prompts(64 // scale, 64)], 1)
+    run.measure("shared prompt", OURS, _requests, model, ids, 128 // scale)
+    run.measure("shared prompt", f"{OURS}, not shared", _requests, model, ids, 128 // scale, False, 1)
+    run.measure("one group", OURS, _sampled, model, prompts(1, 8192), 256 // scale, num_return_sequences=16)
+    run.measure("eight groups", OURS, _sampled, model, prompts(8, 2048).repeat_interleave(8, 0), 256 // scale)
+    run.measure("uneven ends", OURS, _uneven, model, prompts(64 // scale, 64), 2048 // scale)
+    run.measure("1k in, 1k out", OURS, _requests, model, prompts(256 // scale, 1024), 1024 // scale, repeats=1)
+    for name, answer in (("generate", timed.generate), ("generate_batch", answered)):
+        run.measure(f"one request, {name}", OURS, _one_request, model, prompts(1, 64), 256 // scale, answer)
+    run.ratio(
+        "the manager beside generate", "tok/s", ("one request, generate_batch", OURS), ("one request, generate", OURS)
+    )

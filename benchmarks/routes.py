@@ -1,12 +1,8 @@
-"""The ways to run a model other than a plain `generate`: short calls, a caller's loop, hooks and adapters."""
+"""The ways to run a model other than a plain `generate`: short calls, a caller's loop and adapters."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
 from transformers import StoppingCriteriaList, StopStringCriteria
 
 from . import timed
@@ -17,27 +13,13 @@ EXPERT_WEIGHTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 STOP_STRINGS = ["\n\nUser:", "THE END"]
 
 
-def _hooked(model: Any, layers: Sequence[nn.Module], hook: Callable[..., Any], *decoding: Any) -> Figures:
-    with contextlib.ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(hook))
-        return timed.decode(model, *decoding)
-
-
 def _with_lora(model: Any, *decoding: Any, **settings: Any) -> Figures:
     with timed.adapted(model, init_lora_weights=False, **settings) as wrapped:
         return timed.decode(wrapped.eval(), *decoding)
 
 
 def measure(run: Run) -> None:
-    model, seen = timed.built(run), {}
-    layers, direction = list(model.model.layers), torch.randn_like(model.model.norm.weight) / 8
-
-    def steer(layer: nn.Module, inputs: Any, hidden: Tensor) -> Tensor:
-        return hidden + direction
-
-    def read(layer: nn.Module, inputs: Any, hidden: Tensor) -> None:
-        seen[layer] = hidden[:, -1]
+    model = timed.built(run)
 
     @functools.cache
     def criteria() -> StoppingCriteriaList:
@@ -55,8 +37,6 @@ def measure(run: Run) -> None:
         run.measure("forward, 2 x 128", contender, timed.latency, call, run.device)
         both = timed.prompts(model, 1, timed.PROMPT), timed.new_tokens(run, contender)
         run.measure("own loop", contender, timed.decode, model, *both, timed.own_loop)
-        run.measure("steering hook on one layer", contender, _hooked, model, [layers[len(layers) // 2]], steer, *both)
-        run.measure("reading hook on every layer", contender, _hooked, model, layers, read, *both)
         logits = {"output_logits": True, "return_dict_in_generate": True}
         run.measure("output_logits", contender, timed.decode, model, *both, **logits)
         states = {"output_hidden_states": True, "return_dict_in_generate": True}

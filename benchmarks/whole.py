@@ -28,7 +28,7 @@ def prefill(run: Run, model: Any, contender: str, *lengths: int) -> None:
 def measure(run: Run) -> None:
     model = timed.built(run)
     for contender in timed.contenders(run, model, strict=True):
-        for batch in (1, 8, 16, 64):
+        for batch in (1, 2, 8, 16, 32, 64, 256) if contender == OURS else (1, 8, 16, 64):
             decode(run, model, contender, batch)
         decode(run, model, contender, 1, do_sample=True)
         prefill(run, model, contender, PREFILL)

@@ -132,11 +132,13 @@ class Attention:
         self.weights: Tensor | None = None
         self.source: _Source | None = None
 
-    def _update(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.cache is None:
-            return k, v
-        extra = {name: value for name, value in self.named.items() if name not in ARGUMENTS}
-        return self.cache.update(k, v, self.index, **({"kwargs": extra} if CACHE_ARGUMENT == "cache" else {}))
+    def _update(self, *new: Tensor) -> tuple[Tensor, ...]:
+        call, cached = call_of(self.mask), new
+        if self.cache is not None:
+            extra = {name: value for name, value in self.named.items() if name not in ARGUMENTS}
+            given = map(call.for_cache, new) if call else new
+            cached = self.cache.update(*given, self.index, **({"kwargs": extra} if CACHE_ARGUMENT == "cache" else {}))
+        return tuple(map(call.for_attention, cached, new)) if call else cached
 
     def _over_pages(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float) -> Tensor | None:
         if not (call := call_of(self.mask)) or self.cache is None or self.index >= len(call.backbone.kinds):
@@ -163,10 +165,11 @@ class Attention:
         if self.invariant and call.holes is not None:
             raise NotFusedError("invariant=True cannot be kept: the mask has holes")
         if self.invariant and has_kernels(q):
-            if not (batch := call.batch(None, (), k)):
+            if not (batch := call.alone(k)):
                 raise NotFusedError("invariant=True cannot be kept: the cache is no DynamicCache, or takes gradients")
-            new = slice(q.shape[2])
-            return batch.attend(0, call.backbone.window_of[self.mask.kind])(q, k[:, :, new], v[:, :, new], sinks, scale)
+            if self.cache is not None and getattr(self.cache, "is_compileable", False):
+                k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]  # A static cache returns its empty slots too.
+            return batch.attend(0, call.backbone.window_of[self.mask.kind])(q, k, v, sinks, scale)
         return torch.ops.gptoss.sink_attention.default(q, k, v, sinks, scale, *call.masking(self.mask.kind, q.device))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float) -> Tensor:

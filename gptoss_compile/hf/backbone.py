@@ -2,13 +2,14 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, GptOssModel
+from transformers import Cache, DynamicCache, GptOssModel
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from ..compile.canonical import COMPILED
@@ -32,6 +33,7 @@ from .layers import cover_layers
 from .masks import Mask, masks_of
 from .parts import cover_end
 from .patching import Method, replacement
+from .sharing import SharedCall, shared_call
 
 ARGUMENTS = tuple(inspect.signature(GptOssModel.forward).parameters)[1:-1]
 FROZEN = 'packed experts are frozen, so training leaves them as they are. To train them, pass experts="qat" or "dense"'
@@ -137,16 +139,23 @@ def _padded_call(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Ca
         "flash" in backbone.implementation or (padding is None and not use_cache),
     )
     packs = packs and cache is None and isinstance(positions, Tensor) and positions.shape in (shape, (1, shape[1]))
-    call = PaddedCall(backbone, shape, cache, padding, positions if packs else None)
+    call: Any = PaddedCall(backbone, shape, cache, padding, positions if packs else None)
     if backbone.invariant and positions is None and padding is not None:
         named["position_ids"] = ((padding != 0).cumsum(1) - 1).clamp(min=0)[:, call.past :]  # As `generate` does.
     like = next(module.embed_tokens.parameters()) if ids is not None else tokens
-    precompile(backbone, like, [shape], not torch.is_grad_enabled() and bool(cache is not None or use_cache))
+    is_cached = not torch.is_grad_enabled() and bool(cache is not None or use_cache)
+    if shape[0] > 1 and type(cache) in (DynamicCache, type(None)) and (shared := shared_call(call, named, like)):
+        positions = named.get("position_ids")
+        positions = torch.arange(shape[1], device=tokens.device) if positions is None else positions
+        named |= {"input_ids": shared.distinct(tokens), "position_ids": shared.distinct(positions)}
+        backbone.state.log.shared_tokens += tokens.numel() - shared.shape[1]
+        call, is_cached = shared, False
+    precompile(backbone, like, [call.shape], is_cached)
     named["attention_mask"] = masks_of(call, like.dtype, like.device)
     return call
 
 
-def _with_runner(call: Call, named: dict[str, Any]) -> Any:
+def _with_runner(call: Call, /, **named: Any) -> Any:
     """Stock's forward, on a view that has one layer. That is the runner, which computes the angles too where it can."""
     backbone, masks = call.backbone, named["attention_mask"]
     module, rotary = backbone.module, backbone.rotary
@@ -183,12 +192,15 @@ def _forward(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Any:
     else:
         waiting()
         return stock(**named)
-    try:
-        if uses_runner and backbone.is_stack and call.backbone is backbone:
-            call.gate = gate.get()
-            return _with_runner(call, named)
+    if not (uses_runner := uses_runner and backbone.is_stack and call.backbone is backbone):
         waiting()
-        return stock(**named)
+    run, call.gate = functools.partial(_with_runner, call) if uses_runner else stock, gate.get()
+    try:
+        if not isinstance(call, SharedCall):
+            return run(**named)
+        as_dict = named.pop("return_dict", backbone.module.config.return_dict)
+        outputs = call.as_rows(run(**named, return_dict=True))
+        return outputs.to_tuple() if as_dict is False else outputs
     finally:
         call.finish()
 

@@ -52,7 +52,19 @@ class Call:
 
     def batch(self, cache: object, indices: Sequence[int], like: Tensor) -> Batch | None:
         """The tokens as the paged kernel takes them, if it can for these layers, with keys of this dtype and device."""
-        raise NotImplementedError
+        return None
+
+    def alone(self, like: Tensor) -> Batch | None:
+        """The same, if attention needs no keys but those `for_attention`."""
+        return self.batch(None, (), like)
+
+    def for_cache(self, new: Tensor) -> Tensor:
+        """The keys or values that a cache's own `update` gets."""
+        return new
+
+    def for_attention(self, cached: Tensor, new: Tensor) -> Tensor:
+        """Those that `masking` is over, given what that `update` returned."""
+        return cached
 
     def advance(self, indices: Sequence[int]) -> None:
         """These layers have stored their keys."""
@@ -112,7 +124,7 @@ class PaddedCall(Call):
         self.cache: Any = None  # The first that a layer brings, since stock makes it after this.
         self.rows: caches.Rows | None = None
         self.paged: Batch | None = None
-        self.alone: dict[torch.device, Batch] = {}
+        self.uncached: dict[torch.device, Batch] = {}
         self.maskings: dict[tuple[str, torch.device], masking.Mask] = {}
 
     def _sizes(self, cache: Cache | None, window: int | None) -> tuple[int, int]:
@@ -165,10 +177,10 @@ class PaddedCall(Call):
         if self.holes is not None or (cache is None and self.past):
             return None
         if cache is None:
-            if like.device not in self.alone:
+            if like.device not in self.uncached:
                 length = self.shape[1] if self.documents is None else 0
-                self.alone[like.device] = Batch(self.table, length, like.device, self.backbone.invariant)
-            return self.alone[like.device]
+                self.uncached[like.device] = Batch(self.table, length, like.device, self.backbone.invariant)
+            return self.uncached[like.device]
         if self.cache is None and not self.is_finished:
             self._open(cache, like)
         if not self.rows or cache is not self.cache or torch.is_grad_enabled():

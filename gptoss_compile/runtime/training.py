@@ -6,7 +6,6 @@ costs far less, and needs no memory between the two, as under checkpointing.
 
 import copy
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from ..compile.splitting import Cuts
 from ..engine.batch import Batch, pinned
 from ..hf import adapters
 from ..hf.masks import Mask
-from ..hf.recording import record
+from ..hf.recording import guard_gradient, record
 from ..log import Fallback, require
 from ..ops import linear
 from ..ops.library import refuse_second_derivative
@@ -27,7 +26,6 @@ from ..ops.moe import sum_unread
 from .cuda_graphs import Body, Lease, bucket, can_replay
 
 MOST_TRAINED = 1 << 23  # Values. Their gradients are copied out of the graph.
-HIDDEN_GRADIENT = "the gradient of router logits stays inside a checkpointed layer: turn checkpointing off to read it"
 INPUTS = ("hidden", "cos", "sin")
 
 
@@ -53,7 +51,6 @@ class _Layer:
             self.segment.writes.index(bound.graph.values(edge, cuts)[0].source) for edge in (bound.last, router)
         ]
         self.versions = self._versions()
-        self.logits: Callable[[], Tensor | None] = lambda: None  # The router's, as the caller has them.
 
     def _versions(self) -> list[int]:
         return [w._version for w in self.bound.weights if isinstance(w, Tensor) and not w.is_inference()]
@@ -110,9 +107,6 @@ class _Layer:
     def backward(self, *inputs: Tensor) -> list[Tensor]:
         if self._versions() != self.versions:
             raise RuntimeError("a layer's weight was modified by an inplace operation between forward and backward")
-        # One of the logits' hooks is ours.
-        if (logits := self.logits()) is not None and (logits.retains_grad or len(logits._backward_hooks or ()) > 1):
-            raise RuntimeError(HIDDEN_GRADIENT)
         d_hidden, *flat = self._run(self._backward, dict(zip(("d_result", "d_logits", *INPUTS), inputs, strict=True)))
         weights: list[Any] = [self.bound.weights[place] for place in self.trained]
         parts = flat[0].split([weight.numel() for weight in weights]) if flat else ()
@@ -151,12 +145,6 @@ class _Recomputed(torch.autograd.Function):
         return None, None, d_hidden, None, None, *others
 
 
-def _refuse_if_last(layer: Any, _: Tensor) -> None:
-    """A backward that reaches the router's logits, and not their layer, is one that `autograd.grad` ends there."""
-    if not torch._C._will_engine_execute_node(layer):
-        raise RuntimeError(HIDDEN_GRADIENT)
-
-
 def recomputed(module: Any, bound: BoundGraph, mask: Mask, inputs: Sequence[Tensor], is_unread: bool) -> Tensor:
     """If the result `is_unread`, nothing is computed: the backward needs only the inputs. Raises `Fallback`."""
     call, router = mask.call, bound.owner.parts[kinds.ROUTER_PATH]
@@ -174,9 +162,5 @@ def recomputed(module: Any, bound: BoundGraph, mask: Mask, inputs: Sequence[Tens
     result, logits = _Recomputed.apply(layer, is_unread, *inputs, *trained)
     bound.owner.state.log.ran[bound.owner.path] = layer.outcomes
     if call.recording.routers:
-        if logits.requires_grad:
-            node, logits = logits.grad_fn, logits.clone()
-            logits.register_hook(functools.partial(_refuse_if_last, node))
-            layer.logits = weakref.ref(logits)
-        record(router, None, logits)
+        record(router, None, guard_gradient(logits, result))
     return result

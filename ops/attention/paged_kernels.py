@@ -1,4 +1,4 @@
-"""One kernel for any mix of prefill and decode over any paged cache, so that a CUDA graph of it serves every such batch."""
+"""One kernel for any mix of prefill and decode over any paged cache, so one CUDA graph serves every such batch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

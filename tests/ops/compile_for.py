@@ -21,7 +21,7 @@ from hazards import has_hazard
 from triton.backends.compiler import GPUTarget
 
 from gptoss_compile import ops
-from gptoss_compile.ops.sampling import Draw, choose
+from gptoss_compile.ops import sampling
 from gptoss_compile.ops.target import Target
 
 op = torch.ops.gptoss
@@ -114,8 +114,8 @@ def paged(every):
         window, slots = layouts[layout]
         op._paged_attention(q, k, k, empty(64), 0.125, integers(tokens, 6), window, length, invariant, *slots)
     op._store(k, k, integers(tokens, 6), *cache)
-    for draw in (None, Draw(*(empty(4, n, dtype=torch.float32) for n in (201088, 1, 1, 1)), integers(4, 1))):
-        choose(empty(4, 201088), draw)
+    for draw in (None, sampling.Draw(*(empty(4, n, dtype=torch.float32) for n in (201088, 1, 1, 1)), integers(4, 1))):
+        sampling.choose(empty(4, 201088), draw)
 
 
 def dense(n, k, kind, biased=True):

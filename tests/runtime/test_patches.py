@@ -1,0 +1,172 @@
+"""What changes after the first call gives stock's results, and the fast path comes back when it goes."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional as F
+from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.masking_utils import AttentionMaskInterface, eager_mask
+from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
+
+from gptoss_compile import NotFusedError, optimize, report
+from helpers import DEVICE, assert_same, assert_same_logits, padded, pair, seeded, stock_model, tokens, with_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore:gptoss_compile")
+
+
+def changing(owner, name, change):
+    stock = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **kwargs: change(stock, *args, **kwargs))
+
+
+def halved(stock, *args, **kwargs):
+    return stock(*args, **kwargs) * 0.5
+
+
+def negated_values(stock, self, keys, values, *args, **kwargs):
+    return stock(self, keys, -values, *args, **kwargs)
+
+
+class Halving(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {}) * 0.5 if function is F.linear else function(*args, **kwargs or {})
+
+
+class Doubling(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **kwargs or {}) * 2 if op is torch.ops.aten.rsqrt.default else op(*args, **kwargs or {})
+
+
+def louder(module, q, k, v, *args, **kwargs):
+    return gpt_oss.eager_attention_forward(module, q, k, v * 9, *args, **kwargs)
+
+
+def no_first_key(*args, **kwargs):
+    return eager_mask(*args, **kwargs).index_fill(3, torch.tensor([0], device=DEVICE), -1e9)
+
+
+PATCHES = {
+    "topk": lambda: changing(torch, "topk", lambda stock, x, *args, **kwargs: stock(-x, *args, **kwargs)),
+    "linear": lambda: changing(F, "linear", halved),
+    "softmax": lambda: changing(F, "softmax", halved),
+    "embedding": lambda: changing(F, "embedding", halved),
+    "Tensor.cos": lambda: changing(torch.Tensor, "cos", halved),
+    "repeat_kv": lambda: changing(gpt_oss, "repeat_kv", halved),
+    "Linear.forward": lambda: changing(torch.nn.Linear, "forward", halved),
+    "function mode": Halving,
+    "dispatch mode": Doubling,
+    "attention": lambda: mock.patch.dict(transformers.AttentionInterface._global_mapping, eager=louder),
+    "mask": lambda: mock.patch.dict(AttentionMaskInterface._global_mapping, eager=no_first_key),
+    "DynamicLayer.update": lambda: changing(DynamicLayer, "update", negated_values),
+    "DynamicCache.update": lambda: changing(DynamicCache, "update", negated_values),
+}
+
+
+def answers(model, inputs):
+    settings = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 3}
+    return model(**inputs).logits, seeded(model, **inputs, **settings).logits
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_or_a_mode_after_the_first_call(name, replays, no_grad):
+    (model, stock), inputs = pair(), padded(5, 11)
+    before = [answers(model, inputs) for _ in range(2)][1]
+    with PATCHES[name]():
+        expected = answers(stock, inputs)
+        assert_same(answers(model, inputs), expected)
+        found = report(model)
+        assert "because" in str([found.notes, found.loop]) or "since" in found.loop
+        assert_same(answers(optimize(copy.deepcopy(stock)), inputs), expected)
+    assert not torch.allclose(before[0], expected[0], atol=1e-3)
+    replays.clear()
+    assert_same(answers(model, inputs), before)
+    assert not report(model).misses and report(model).loop == "the fast loop, replaying CUDA graphs"
+
+
+@pytest.mark.parametrize("name", ["topk", "function mode"])
+def test_strict_refuses_a_patch(name):
+    model, ids = pair(options={"strict": True})[0], tokens(1, 5)
+    model(ids)
+    with PATCHES[name](), pytest.raises(NotFusedError, match=r"torch\.topk is patched|the mode Halving is active"):
+        model(ids)
+
+
+@pytest.mark.parametrize("owner", ["attention", "LoRA"])
+def test_a_scaling_that_is_a_tensor_is_followed_and_gets_its_gradient(owner, route):
+    ids, results = tokens(2, 9), []
+    for model in pair():
+        model = with_lora(model, target_modules=["v_proj"])
+        model(ids)
+        attention, scaling = model.base_model.model.model.layers[1].self_attn, torch.tensor(0.7, device=DEVICE)
+        if owner == "LoRA":
+            attention.v_proj.scaling["default"] = scaling.requires_grad_()
+        else:
+            scaling = attention.scaling = torch.nn.Parameter(scaling)
+        model(ids, labels=ids).loss.backward()
+        with torch.no_grad():
+            results.append([scaling.grad, *(scaling.mul_(2) is None or model(ids).logits for _ in range(3))])
+    assert_same(*results)
+
+
+def test_a_shallow_copy_and_a_replica_run_themselves(route, no_grad):
+    ids, results = tokens(2, 9), []
+    for model in pair(num_hidden_layers=4):
+        model(ids)
+        short = copy.copy(model.model)
+        short._modules = short._modules | {"layers": model.model.layers[:2]}
+        replica = (layer := model.model.layers[0]).input_layernorm._replicate_for_data_parallel()
+        replica.weight = layer.input_layernorm.weight * 3
+        results.append([short(ids)[0], replica(model.model.embed_tokens(ids)), model(ids).logits])
+    assert_same(*results)
+
+
+def test_the_config_that_the_user_holds_stays_the_models(route):
+    both = stock_model(), None
+    both = both[0], copy.deepcopy(both[0])
+    configs = [model.config for model in both]
+    assert_same_logits(optimize(both[0]), both[1], input_ids=tokens(2, 20))
+    for config in configs:
+        config.sliding_window = 3
+    assert_same_logits(*both, input_ids=tokens(2, 20))
+    assert both[0].config is configs[0]
+
+
+@pytest.mark.oldest
+def test_packed_documents_are_kept_apart(route, no_grad):
+    (model, stock), ids = pair(), tokens(1, 25)
+    positions = torch.cat([torch.arange(14), torch.arange(11)])[None].to(DEVICE)
+    expected = torch.cat([stock(part).logits for part in ids.split(14, 1)], 1)
+    assert_same([model(ids, position_ids=positions, use_cache=False).logits for _ in range(3)], [expected] * 3)
+
+
+def test_a_layer_whose_kv_heads_were_pruned(route, no_grad):
+    both, inputs = pair(num_hidden_layers=3), padded(5, 11)
+    for model in both:
+        attention = model.model.layers[1].self_attn
+        for projection in (attention.k_proj, attention.v_proj):
+            projection.weight.data, projection.bias.data = projection.weight.data[:16], projection.bias.data[:16]
+            projection.out_features = 16
+        attention.num_key_value_groups = 6
+    assert_same(*(answers(model, inputs) for model in both))
+    assert not report(both[0]).misses
+
+
+@pytest.mark.parametrize("name", ["multinomial", "argmax"])
+def test_a_patched_choice_of_tokens(name):
+    both, inputs = pair(), padded(5) | {"do_sample": name == "multinomial"}
+    seeded(both[0], **inputs)
+    with changing(torch, name, lambda stock, *args, **kwargs: stock(*args, **kwargs) * 0 + 7):
+        assert torch.equal(*(seeded(model, **inputs) for model in both))
+        assert report(both[0]).loop == f"stock's loop, because torch.{name} is patched"
+
+
+def test_a_patched_loss_counts_under_loss_only():
+    both, ids = pair(options={"loss_only": True}), tokens(2, 9)
+    for patch in (contextlib.nullcontext(), changing(F, "cross_entropy", halved)):
+        with patch:
+            assert_same(*(model.train()(ids, labels=ids).loss for model in both))
