@@ -19,6 +19,7 @@ from . import (
     batching,
     chart,
     cpu,
+    expert_training,
     experts,
     grpo,
     int8,
@@ -56,6 +57,8 @@ SUITES = {
     "batching-long": batching.measure_long,
     "training": training.measure,
     "training-long": training.measure_long,
+    "expert-training": expert_training.measure,
+    "expert-training-small": expert_training.measure_small,
     "grpo": grpo.measure,
     "experts": experts.measure,
     "attention": attention.measure,
@@ -65,7 +68,7 @@ SUITES = {
     "small": small.measure,
     "cpu": cpu.measure,
 }
-CPU_SUITES = ("small", "cpu")
+CPU_SUITES = ("small", "cpu", "expert-training-small")
 PACKAGES = {
     "torch",
     "triton",

@@ -13,14 +13,13 @@ from . import generation, options
 from .compile.graphs import NOT_EXACT
 from .diagnostics.log import NotFusedError
 from .hf.overrides import override, remove_overrides
-from .ops.packed import pack
 from .ops.target import why_no_kernels
 from .passes.stock import ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION
 from .runtime import model as runtime
 from .runtime.cover import uncover
 from .state import ATTRIBUTE, Original, State, parts_of, required_state, state_of
 from .weights import experts as weights
-from .weights import loading, rounding, saving
+from .weights import loading, merging, saving
 
 Model = TypeVar("Model", bound=nn.Module)
 FP16 = "gpt-oss's activations can overflow fp16. Load the model in bf16"
@@ -39,6 +38,7 @@ def optimize(
     """Make a stock gpt-oss model run on fused ops, and return it. It compiles when it is first called.
 
     experts    "auto" packs the experts if that changes no bit, "dense" never does, and "mxfp4" rounds them to fit.
+               "qat" makes them trainable weights, of which the forward sees the rounding.
     strict     Raise `NotFusedError` where something would otherwise run as stock.
     disable    The names of passes to leave out.
     dump_dir   A folder for each graph before and after each pass.
@@ -52,32 +52,33 @@ def optimize(
     loading.reset_kernels(outer)
     if loading.is_on_hub_kernels(backbone):
         loading.reread_experts(outer, backbone)
-    quantizer = rounding.Quantizer()
-    packed = {} if experts == "dense" else weights.converted(backbone, quantizer if experts == "mxfp4" else pack)
-    if packed is None and experts == "mxfp4":
-        raise ValueError('experts="mxfp4" needs expert weights that are in memory, whole, and a multiple of 32 wide')
-    if packed is None and strict and "experts" not in chosen.disable:
+    plan = weights.plan(backbone, experts)
+    if not plan.whole and strict and "experts" not in chosen.disable:
         raise NotFusedError(NOT_EXACT)
 
     config, previous = backbone.config, state_of(backbone)
     original = previous.original if previous else Original(config._attn_implementation, config._experts_implementation)
     state = State(chosen, original)
-    if experts == "dense":
-        weights.unpack(backbone, original.trainable)
-    original.trainable |= weights.install(backbone, packed or {})
+    original.trainable = weights.install(backbone, plan, original.trainable)
     _remove(outer)
     _select(outer, ATTENTION_IMPLEMENTATION, EXPERTS_IMPLEMENTATION)
     setattr(backbone, ATTRIBUTE, state)
     override(backbone, "forward", runtime.forward)
     override(backbone, "_apply", runtime.forget)
-    override(outer, "save_pretrained", saving.save_pretrained)
+    saving.describe(outer.config, backbone)
+    for module in {outer, backbone}:
+        override(module, "save_pretrained", saving.save_pretrained)
+        override(module, "get_memory_footprint", weights.memory_footprint)
+    override(backbone.layers, merging.UNLOAD, merging.unload)
     for module in weights.experts_of(backbone):
         override(module, "_apply", weights.move)
+        override(module, "_load_from_state_dict", saving.load_parts)
     if isinstance(outer, GptOssForCausalLM):
         generation.install(outer)
     runtime.cover_model(backbone, state, getattr(outer, "lm_head", None))
 
-    for note in (FP16 if backbone.dtype == torch.float16 else "", why_no_kernels(backbone.device), quantizer.summary()):
+    overflow = FP16 if backbone.dtype == torch.float16 else ""
+    for note in (overflow, why_no_kernels(backbone.device), plan.quantizer.summary()):
         if note:
             state.log.warn_once(note)
     return model
@@ -90,6 +91,7 @@ def restore(model: Model) -> Model:
         weights.unpack(backbone, state.original.trainable)
         _remove(outer)
         _select(outer, state.original.attention, state.original.experts)
+        saving.describe(outer.config, backbone)
         delattr(backbone, ATTRIBUTE)
     return model
 
@@ -112,9 +114,7 @@ def from_pretrained(
     transformers_arguments.pop("experts_implementation", None)
     wants_info = transformers_arguments.pop("output_loading_info", False)
     transformers_arguments["attn_implementation"] = ATTENTION_IMPLEMENTATION
-    model, info = loading.load(name_or_path, stays_packed=experts != "dense", **transformers_arguments)
-    if experts == "dense":
-        weights.unpack(model.base_model, weights.keys(model.base_model))
+    model, info = loading.load(name_or_path, experts=experts, **transformers_arguments)
     original = required_state(optimize(model, **vars(chosen)).base_model).original
     original.attention, original.trainable = attention or original.attention, weights.keys(model.base_model)
     return (model, info) if wants_info else model

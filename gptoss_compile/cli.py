@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
         if prompt:
             sub.add_argument("--prompt", default=prompt, help="the text to start from")
         if loads:
-            sub.add_argument("--device", help="default: auto with CUDA, or else the accelerator, if there is one")
+            sub.add_argument("--device", help="default: auto with CUDA or ROCm, or else cpu")
             sub.add_argument("--invariant", action="store_true", help="give the same bits by every route")
         return sub
 

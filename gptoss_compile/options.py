@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .passes import PASSES
 
-EXPERTS_CHOICES = ("auto", "dense", "mxfp4")
+EXPERTS_CHOICES = ("auto", "dense", "mxfp4", "qat")
 DUMP_VARIABLE = "GPTOSS_COMPILE_DUMP_DIR"
 
 

@@ -111,15 +111,16 @@ def _experts(x: Tensor, indices: Tensor, *rest: Any) -> int:
     *_, residual, factors, _, _ = rest
     if residual is not None and not sum_is_read():
         return 0
-    return _moe(x, indices, *rest) + _adapted(indices, factors)
+    return _moe(x, indices, *rest) + _adapted(indices, factors[:4])
 
 
 @_formula(ops._mxfp4_moe_backward)
 def _moe_backward(d_out: Tensor, x: Tensor, indices: Tensor, weights: Tensor, packed: list[Tensor], *rest: Any) -> int:
-    """The gate and up product again, and one product for each packed weight and two for each factor."""
+    """The gate and up product again, and two products for each factor or trained weight, and one for a frozen one."""
     (gate_up_blocks, _, _, down_blocks, _, _), (*_, factors, _) = packed, rest
     again = _routed(indices, gate_up_blocks) + _adapted(indices, factors[:2])
-    return again + _routed(indices, gate_up_blocks) + _routed(indices, down_blocks) + 2 * _adapted(indices, factors)
+    trained = 2 * _adapted(indices, factors[:4]) + _adapted(indices, factors[4:])
+    return again + _routed(indices, gate_up_blocks) + _routed(indices, down_blocks) + trained
 
 
 @_formula(ops._linear_loss)

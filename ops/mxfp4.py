@@ -7,9 +7,13 @@ block holds two E2M1 values, low nibble first. A scale byte s multiplies its blo
 import torch
 from torch import Tensor
 
+from .target import has_kernels
+
 BLOCK = 32
 SCALE_BIAS = 127
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # That a packed weight may stand for.
+DITHER = (49471, 37345)  # The steps along K and N of an evenly spread sequence (R2), in 65,536ths.
 SIGN_BIT = 8
 SIGN_BITS = 0x88  # Of a byte's two values.
 
@@ -23,7 +27,7 @@ def unpack(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight as [..., N, K]."""
     values = torch.tensor([*MAGNITUDES, *(-m for m in MAGNITUDES)], dtype=torch.float32, device=blocks.device)
     pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], -1)
-    weight = torch.nn.functional.embedding(blocks.int(), pairs).flatten(-2)
+    weight = torch.ops.aten.embedding.default(pairs, blocks.int()).flatten(-2)
     return weight.mul_(powers(scales)[..., None]).flatten(-2).to(dtype)
 
 
@@ -59,6 +63,35 @@ def pack_exactly(weight: Tensor) -> tuple[Tensor, Tensor] | None:
     scales = finest_scales(values)
     blocks = _encode(values, scales)
     return (blocks, scales) if torch.equal(unpack(blocks, scales, weight.dtype), weight) else None
+
+
+def places(sizes: Tensor) -> Tensor:
+    """Where each size lies in MAGNITUDES, as a fractional index. The steps there are 1/2, then 1, then 2."""
+    return (sizes * 2).clamp_(max=sizes + 2).clamp_(max=(sizes / 2).add_(4)).clamp_(max=7)
+
+
+def round_into(blocks: Tensor, scales: Tensor, values: Tensor) -> None:
+    """Write the rounding of the contiguous stock parameter [E, K, N]. Values that MXFP4 holds stay as they are.
+
+    Each position has a fixed threshold between the two neighbouring values, and the thresholds are spread evenly. So a
+    small change shows in a small share of the weights, where the nearest value would hide it in all of them.
+    A scale puts its block's largest value in [3.5, 7). A block that is not finite gets 255, which stands for NaN.
+    """
+    if has_kernels(values):
+        from .packed import kernels
+
+        kernels.round_into(blocks, scales, values)
+        torch.autograd.graph.increment_version([blocks, scales])
+        return
+    k, n = (torch.arange(size, device=values.device) for size in values.shape[1:])
+    thresholds = (in_blocks((k * DITHER[0] + n[:, None] * DITHER[1]) & 0xFFFF) + 0.5) / 0x10000
+    for expert, own_blocks, own_scales in zip(values, blocks, scales, strict=True):
+        rows = in_blocks(expert.T)
+        largest = rows.abs().amax(-1)
+        exponents = (largest.view(torch.int32) + (1 << 21)) >> 23
+        own_scales.copy_((exponents - 2).clamp(min=0).where(largest.isfinite(), 255))
+        place = places(rows.abs() / powers(own_scales)[..., None])
+        own_blocks.copy_(to_blocks(place.byte() + (place.frac_() > thresholds), rows.signbit()))
 
 
 def encoding(blocks: Tensor, scales: Tensor) -> Tensor:

@@ -52,8 +52,9 @@ def _why_triton_fails(device: torch.device) -> str:
         from .compiling import run_repairing
         from .launch import probe_kernel
 
-        with torch.cuda.device(device):
-            run_repairing(probe_kernel, lambda: probe_kernel[(1,)](torch.empty(1, dtype=torch.int32, device=device)))
+        with torch.cuda.device(device):  # Triton 3.9 warns about a launch that leaves the fusion to its default.
+            run = functools.partial(probe_kernel[(1,)], enable_fp_fusion=True)
+            run_repairing(probe_kernel, lambda: run(torch.empty(1, dtype=torch.int32, device=device)))
     except Exception as error:
         return f"Triton cannot build a kernel ({type(error).__name__}: {str(error).strip()[:200]})"
     return ""
@@ -61,10 +62,12 @@ def _why_triton_fails(device: torch.device) -> str:
 
 @functools.cache
 def why_no_kernels(device: torch.device) -> str:
-    """What keeps the Triton kernels off a GPU, or "" if nothing does or it is no GPU."""
-    if device.type != "cuda":
+    """What keeps the Triton kernels off an accelerator, or "" if nothing does or it is none."""
+    if device.type in ("cpu", "meta"):
         return ""
-    if not (torch.version.hip or target_of(device).ptx):
+    if device.type != "cuda":
+        cause = f"there are kernels for CUDA, ROCm and the CPU, but none for {device.type}"
+    elif not (torch.version.hip or target_of(device).ptx):
         cause = f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
     else:
         cause = _why_triton_fails(device)

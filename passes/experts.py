@@ -91,12 +91,20 @@ def _factors(terms: list[Term]) -> tuple[Any, Any, Any]:
 
 
 def adapted(
-    x: Tensor, indices: Tensor, weights: Tensor, alpha: float, limit: float, terms: dict[str, list[Term]], **named: Any
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    alpha: float,
+    limit: float,
+    terms: dict[str, list[Term]],
+    trains: bool,
+    **named: Any,
 ) -> Tensor:
-    """`fused`, with low-rank terms added to the packed weights."""
+    """`fused`, with low-rank terms added to the packed weights, or with a gradient for those weights."""
     packed = [part for name in WEIGHTS for part in (named[name].blocks, named[name].scales, named[f"{name}_bias"])]
     first, second = (_factors(terms[name]) for name in WEIGHTS)
-    low_rank = [*first[:2], *second[:2]], [first[2], second[2]]
+    dense = [torch.ops.gptoss._gradient_like(named[name]) for name in WEIGHTS if trains]
+    low_rank = [*first[:2], *second[:2], *dense], [first[2], second[2]]
     return torch.ops.gptoss._experts(x, indices, weights, *packed, float(alpha), float(limit), None, *low_rank, False)
 
 
@@ -129,9 +137,10 @@ class Experts(PatternPass):
             arguments[name], terms[name] = _low_rank_terms(arguments[name])
             if not isinstance(value_of(arguments[name]), Packed):
                 raise Miss(f"{name} is dense or computed in the graph")
-            if value_of(arguments[name]).requires_grad and torch.is_grad_enabled():
-                raise Miss(f"{name} is packed but requires a gradient")
-        return (adapted, arguments | {"terms": terms}) if any(terms.values()) else (fused, arguments)
+        trains = torch.is_grad_enabled() and any(value_of(arguments[name]).requires_grad for name in WEIGHTS)
+        if trains or any(terms.values()):
+            return adapted, arguments | {"terms": terms, "trains": trains}
+        return fused, arguments
 
     def run(self, scope: Scope) -> list[Outcome]:
         if any(isinstance(value_of(node), Packed) for node in scope.graph.find_nodes(op="placeholder")):

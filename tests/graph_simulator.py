@@ -34,7 +34,7 @@ def again(op, args, kwargs, recorded):
     args = with_cache(op, args, lambda _, __, where: pools[int(where[0])].flatten(2, 3).unbind())
     with torch.inference_mode():
         for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
-            if isinstance(old, torch.Tensor):
+            if isinstance(old, torch.Tensor) and op is not torch.ops.gptoss._gradient_like.default:  # It has no values.
                 old.copy_(new)
 
 

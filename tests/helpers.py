@@ -57,8 +57,11 @@ def counting_ops():
     counts = collections.Counter()
     with torch.autograd.profiler.profile() as profile, mock.patch.object(replay, "MOST_TOKENS", 0):
         yield counts
-    names = (event.name() for event in profile.kineto_results.events())
-    counts.update(name.removeprefix("gptoss::") for name in names if name.startswith("gptoss::"))
+    ends = collections.Counter()  # An op that dispatches again below autograd shows a second time, inside itself.
+    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
+        if (name := event.name()).startswith("gptoss::") and event.start_ns() >= ends[name]:
+            counts[name.removeprefix("gptoss::")] += 1
+            ends[name] = event.end_ns()
     counts.update({family: total for family, ops in FAMILIES.items() if (total := sum(counts[op] for op in ops))})
 
 

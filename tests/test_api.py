@@ -51,7 +51,8 @@ def test_inexact_experts_stay_dense_unless_rounding_is_asked_for():
     with pytest.raises(NotFusedError, match="not exact MXFP4"):
         optimize(model, strict=True)
     assert attributes(model) == before
-    assert_same_logits(optimize(model), stock, (ATTENTION, NORM), input_ids=tokens(2, 9))
+    assert_same_logits(optimize(model), stock, input_ids=tokens(2, 9))  # The other layer is packed.
+    assert not isinstance(experts(model).gate_up_proj, Packed)
     assert "not exact MXFP4" in report(model).misses[0].reason
     with pytest.warns(UserWarning, match=r"1 expert weights were rounded to MXFP4, with a relative error of 1[012]\."):
         optimize(model, experts="mxfp4")
@@ -115,8 +116,6 @@ def test_load_state_dict_and_to():
     other.load_state_dict(model.state_dict())
     model, other = model.to("cpu", torch.bfloat16).float(), other.to("cpu", torch.bfloat16).float()
     assert_same_logits(model, other, input_ids=ids.cpu())
-    with pytest.raises(RuntimeError, match='experts="dense"'):
-        experts(model).down_proj.data.add_(1)
 
 
 def test_other_models_are_untouched():

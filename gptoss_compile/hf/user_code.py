@@ -30,7 +30,7 @@ GLOBAL_HOOKS = [getattr(every_module, f"_global{name}") for name in HOOKS]
 TRL_WRAPPER = "add_fused_lm_head.<locals>._fused_forward"  # It passes on every call but trl's own.
 HOLDERS = (nn.Module, LogitsProcessorList, StoppingCriteriaList, PrefixConstrainedLogitsProcessor)
 _hooks_of = operator.attrgetter(*HOOKS)
-UNREAD = {"forward", "_apply", "extra_repr"}  # Of the methods that an instance may replace.
+UNREAD = {"forward", "_apply", "_load_from_state_dict", "extra_repr"}  # Of the methods that an instance may replace.
 
 
 @functools.cache

@@ -27,7 +27,7 @@ from .mask import masks_of
 from .warm_up import warm_up
 
 ARGUMENTS = tuple(inspect.signature(GptOssModel.forward).parameters)[1:-1]
-FROZEN = 'packed experts are frozen, so training leaves them as they are. To train them, pass experts="dense"'
+FROZEN = 'packed experts are frozen, so training leaves them as they are. To train them, pass experts="qat" or "dense"'
 STOCK_MASKS = "stock builds the masks, in memory that grows with the square of the length, because"
 
 

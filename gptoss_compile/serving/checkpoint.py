@@ -36,6 +36,5 @@ def load_tokenizer(source: str, **arguments: Any) -> Any:
 
 def load_model(source: str, device: str | int | None, invariant: bool, **arguments: Any) -> Any:
     if device is None:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        device = "auto" if torch.cuda.is_available() else str(accelerator or "cpu")
+        device = "auto" if torch.cuda.is_available() else "cpu"
     return from_pretrained(source, device_map=device, invariant=invariant, **arguments)

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from torch import Tensor, nn
 
 from ..ops.host import is_on_host, on_host
-from ..ops.packed import Packed
+from ..ops.packed import Packed, become, bytes_held
 from ..passes.experts import WEIGHTS
 from .experts import experts_of
 
@@ -55,19 +54,16 @@ def sizes_of(model: Any, bytes_of: Any) -> Sizes:
     return Sizes(sum(sizes.values()) - experts - embedding, embedding, experts / layers, layers)
 
 
-def _bytes(name: str, weight: Tensor) -> int:
-    return weight.blocks.nbytes + weight.scales.nbytes if isinstance(weight, Packed) else weight.nbytes
-
-
 def place(model: Any, device: torch.device | str | int, budget: float) -> Any:
     """`budget` is the bytes that the model may take on the card while it runs. Its experts are packed."""
-    device, sizes = torch.empty(0, device=device).device, sizes_of(model, _bytes)
+    device, sizes = torch.empty(0, device=device).device, sizes_of(model, lambda _, weight: bytes_held(weight))
     if (on_card := sizes.layers_on_card(budget)) is not None:
         for experts in experts_of(model)[on_card:]:
-            for name in WEIGHTS:
-                weight = getattr(experts, name)
+            for weight in (weight for weight in experts.parameters() if isinstance(weight, Packed)):
                 moved = Packed(on_host(weight.blocks, device), on_host(weight.scales, device), weight.dtype)
-                setattr(experts, name, nn.Parameter(moved, requires_grad=False))
+                moved.shared.rounds = weight.shared.rounds
+                moved.shared.values = None if weight.unrounded is None else weight.unrounded.to(device)
+                become(weight, moved)
         if sizes.embedding:
             embedding = model.get_input_embeddings().weight
             embedding.data = on_host(embedding.detach(), device)
@@ -79,4 +75,4 @@ def on_the_host(backbone: Any) -> tuple[list[int], int]:
     weights = [[getattr(experts, name) for name in WEIGHTS] for experts in experts_of(backbone)]
     layers = [n for n, pair in enumerate(weights) if isinstance(pair[0], Packed) and is_on_host(pair[0].blocks)]
     embedding = [weight for weight in backbone.embed_tokens.parameters() if is_on_host(weight)]
-    return layers, sum(_bytes("", weight) for weight in (*embedding, *(w for n in layers for w in weights[n])))
+    return layers, sum(map(bytes_held, (*embedding, *(w for n in layers for w in weights[n]))))

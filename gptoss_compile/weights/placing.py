@@ -8,6 +8,7 @@ from accelerate.utils import get_max_memory
 
 from ..ops import mxfp4
 from ..passes.experts import WEIGHTS
+from .checkpoint import expert_key
 from .offloading import WORKING, Sizes, sizes_of
 
 PACKED_BYTES = 1 / 2 + 1 / mxfp4.BLOCK  # For each value.
@@ -18,15 +19,15 @@ class Placement(NamedTuple):
     offloaded: tuple[int, float] | None = None  # The card and its budget, for `offloading.place` after loading.
 
 
-def sizes_from(kind: Any, config: Any, dtype: Any, packed: bool) -> Sizes:
-    """`dtype` is as `from_pretrained` takes it."""
-    dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    size = next(each.itemsize for each in (dtype, config.dtype, torch.float32) if isinstance(each, torch.dtype))
+def sizes_from(kind: Any, config: Any, dtype: Any, packed: set[str]) -> tuple[Sizes, bool]:
+    """`packed` has the keys of the expert weights that will be. The second result is whether that is all of them."""
+    size = dtype.itemsize if isinstance(dtype, torch.dtype) else 4  # Loading refuses any other.
     config = copy.deepcopy(config)
     config._attn_implementation = config._experts_implementation = "eager"
     with torch.device("meta"):
         model = kind(config)
-    return sizes_of(model, lambda name, p: p.numel() * (PACKED_BYTES if packed and name.endswith(WEIGHTS) else size))
+    sizes = sizes_of(model, lambda name, p: p.numel() * (PACKED_BYTES if expert_key(name) in packed else size))
+    return sizes, len(packed) >= len(WEIGHTS) * sizes.layers
 
 
 def _allowed(card: int) -> float:
@@ -37,9 +38,17 @@ def _allowed(card: int) -> float:
     return total * torch.cuda.get_per_process_memory_fraction(card) - torch.cuda.memory_allocated(card)
 
 
+def room_on(card: int) -> float:
+    """With what torch has cached."""
+    cached = torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
+    return min(torch.cuda.mem_get_info(card)[0] + cached, _allowed(card))
+
+
 def choose(sizes: Sizes, packed: bool, max_memory: dict[Any, Any] | None) -> Placement:
     """The first card that has room, or else all the cards, or else the largest and the host. Raises `MemoryError`."""
     free = get_max_memory(copy.copy(max_memory))
+    if "mps" in free and not max_memory:  # There are no kernels for it, and the CPU's read the same memory.
+        return Placement("cpu")
     cards = {card: min(size, _allowed(card)) for card, size in free.items() if isinstance(card, int)}
     if roomy := [card for card, size in cards.items() if sizes.whole + WORKING <= size]:
         return Placement({"": roomy[0]})

@@ -22,13 +22,8 @@ def _sizes(values: Tensor, scales: Tensor) -> Tensor:
     return values.abs() / mxfp4.powers(scales)[..., None]
 
 
-def _places(sizes: Tensor) -> Tensor:
-    """Where each size lies in MAGNITUDES, as a fractional index. The steps there are 1/2, then 1, then 2."""
-    return (sizes * 2).clamp_(max=sizes + 2).clamp_(max=(sizes / 2).add_(4)).clamp_(max=7)
-
-
 def _encode(values: Tensor, sizes: Tensor, thresholds: Tensor | float) -> Tensor:
-    places = _places(sizes)
+    places = mxfp4.places(sizes)
     return mxfp4.to_blocks(places.byte() + (places.frac_() > thresholds), values.signbit())
 
 
@@ -63,7 +58,7 @@ def _unbiased(values: Tensor) -> Parts:
 def _lies_close(values: Tensor) -> bool:
     """Whether the values cluster around those of MXFP4, by more than chance."""
     sizes = _sizes(values, mxfp4.finest_scales(values))
-    share = _places(sizes).frac_()
+    share = mxfp4.places(sizes).frac_()
     # Any weight may have many values near zero, and exact ones say nothing about the rest.
     share = share[(sizes > mxfp4.MAGNITUDES[1] / 2) & (share > 0)]
     clustering = float((2 * math.pi * share).cos().sum())

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from ..passes.experts import WEIGHTS
 
 PARTS = ("blocks", "scales")
+UNROUNDED = "unrounded"  # A third part, under experts="qat", which only a trainer's checkpoint holds.
 
 
 def plan_for_parts(model: Any) -> None:
@@ -21,10 +22,12 @@ def plan_for_parts(model: Any) -> None:
             "with packed experts, distributed_config takes only expert parallelism. "
             "For FSDP, load the model whole and call fully_shard with its experts in ignored_params"
         )
+    held = {name.rpartition(".")[2] for name, _ in model.named_parameters()}
     model._ep_plan = {
-        name: style
+        key + suffix: style
         for key, style in model._ep_plan.items()
-        for name in ([f"{key}_{part}" for part in PARTS] if key.endswith(WEIGHTS) else [key])
+        for suffix in ("", *(f"_{part}" for part in (*PARTS, UNROUNDED)))
+        if (key + suffix).rpartition(".")[2] in held or not (suffix or key.endswith(WEIGHTS))
     }
 
 
@@ -39,6 +42,6 @@ def own_slice(tensor: Tensor) -> Tensor:
 
 def as_whole(tensor: Tensor, bias: Tensor) -> Tensor:
     """If `tensor` has fewer experts than `bias`, the DTensor of which it is this rank's slice."""
-    if isinstance(bias, DTensor) and len(tensor) < len(bias):
+    if isinstance(bias, DTensor) and not isinstance(tensor, DTensor) and len(tensor) < len(bias):
         return DTensor.from_local(tensor, bias.device_mesh, bias.placements)
     return tensor

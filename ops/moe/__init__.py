@@ -93,7 +93,8 @@ def _save(ctx: Context, out: Tensor, x: Tensor, indices: Tensor, weights: Tensor
     """Also for `_experts`, whose arguments go on after `limit`."""
     packed, (ctx.alpha, ctx.limit, *added) = rest[:6], rest[6:]
     _, factors, ctx.scalings, _ = added or (None, [], [0.0, 0.0], False)
-    ctx.save_for_backward(x, indices, weights, *packed, *factors)
+    dense = [like if like.requires_grad else None for like in factors[4:]]
+    ctx.save_for_backward(x, indices, weights, *packed, *factors[:4], *dense)
 
 
 def _backward(ctx: Context, wanted: set[str], d_out: Tensor) -> Gradients:
@@ -158,7 +159,19 @@ def mxfp4_moe_backward(
     """The gradients of x and the weights, of the biases if they train, and of the factors that there are."""
     experts, adapters = _grouped(*packed, alpha, limit), by_projection(factors, scalings)
     with without_autocast(x):
-        return backward.gradients(d_out, x, indices, weights, experts, adapters, biases_train)
+        return backward.gradients(
+            d_out, x, indices, weights, experts, adapters, biases_train, factors[4:] or [None] * 2
+        )
+
+
+def _without_memory(weight: Tensor) -> Tensor:
+    return weight.new_empty_strided(weight.shape, [0] * weight.dim())
+
+
+@private_op(_without_memory, gradient=Gradient(lambda *_: None, lambda ctx, wanted, d_out: {"weight": d_out}))
+def gradient_like(weight: Tensor) -> Tensor:
+    """A plain tensor with no values, whose gradient becomes that of a packed weight."""
+    return _without_memory(weight)
 
 
 def _sum_output(x: Tensor, *rest: Any) -> Tensor:
@@ -184,7 +197,10 @@ def experts(
     scalings: list[float],
     invariant: bool,
 ) -> Tensor:
-    """`residual + mxfp4_moe(...)`, in the residual's shape. Each projection has two `factors`: a `LowRank`, or None."""
+    """`residual + mxfp4_moe(...)`, in the residual's shape. Each projection has two `factors`: a `LowRank`, or None.
+
+    Two more may follow, from `_gradient_like`. They are never read, and receive the gradients of the packed weights.
+    """
     if residual is not None and not sum_is_read():
         return residual.new_empty(residual.shape)
     packed = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias

@@ -51,5 +51,5 @@ class LowRank(NamedTuple):
 
 def by_projection(factors: Sequence[Tensor | None], scalings: Sequence[float]) -> list[LowRank | None]:
     """For gate_up and down, from the flat lists that an op takes."""
-    terms = zip(factors[::2] or [None] * 2, factors[1::2] or [None] * 2, scalings, strict=True)
+    terms = zip(factors[:4:2] or [None] * 2, factors[1:4:2] or [None] * 2, scalings, strict=True)
     return [None if left is None or right is None else LowRank(left, right, scaling) for left, right, scaling in terms]

@@ -70,6 +70,13 @@ def product(x: Tensor, indices: Tensor, layer: Projection, transposed: bool) -> 
     return out
 
 
+def add_weight_gradient(out: Tensor, inputs: Tensor, d_results: Tensor, chosen: Tensor) -> None:
+    """To `out` [E, K, N]. `chosen` is each route's expert, and the others have a row for each route or each token."""
+    for expert, route, _ in _routes(chosen[:, None], len(out)):
+        rows, d_rows = (x[route // (len(chosen) // len(x))] for x in (inputs, d_results))
+        out[expert] += rows.T @ d_rows
+
+
 def swiglu_backward(
     before: Tensor, d_hidden: Tensor, d_out: Tensor, indices: Tensor, weights: Tensor, experts: Experts
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,11 +1,12 @@
 """Tensors that stand for a dense expert weight, or for a view of one, and hold its MXFP4 bytes."""
 
-import sys
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
 from .. import mxfp4
@@ -15,26 +16,56 @@ NO_MEMORY = (
     "packed experts have no dense memory to share. For a copy, call .dense() on them. "
     'To expand them in the model, call gptoss_compile.optimize(model, experts="dense")'
 )
+ENCODING = "_mxfp4_encoding"  # On an expanded parameter, so that packing it again gives the checkpoint's bytes.
+FIELDS = ("blocks", "scales", "experts", "shared", "route", "owner", "_is_param")
+# After `dense.data = packed`, torch would read from address 0. Its CUDA builds can give a storage an error to raise
+# instead. In its CPU builds `dense` inherits a dispatch key that has no kernels.
+_set_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+_KEYS = None if _set_error else torch._C.DispatchKeySet(torch._C._dispatch_key_parse("CustomRNGKeyId"))
 
 
-def _called_from(*packages: str) -> bool:
-    """Whether one of these called the method that asks."""
-    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in packages
+@dataclass(eq=False)
+class Shared:
+    """What a packed weight and all its views have in common."""
+
+    blocks: Tensor
+    scales: Tensor
+    dtype: torch.dtype
+    values: Tensor | None = None  # The dense weight, from the first write that MXFP4 cannot hold.
+    rounds: bool = False  # Quantization-aware training: the bytes stay, as the rounding of `values`.
+    parameters: int = 0  # How many of these tensors are parameters.
+
+
+class _Address(float):
+    """Compares as the address of the blocks. ctypes takes no float, so it asks for a pointer and gets a dense copy's.
+
+    safetensors reads tensors that way, and has no hook for subclasses.
+    """
+
+    tensor: "Expandable"
+
+    @property
+    def _as_parameter_(self) -> int:
+        if isinstance(self.tensor, nn.Parameter) or not self.tensor.is_cpu:  # A parameter would keep the copy for good.
+            raise RuntimeError("a packed parameter has no address. Save state_dict(), or call save_pretrained")
+        dense = self.tensor.dense()
+        weakref.finalize(self.tensor, id, dense)  # Keeps it alive.
+        return dense.data_ptr()
 
 
 class Expandable(Tensor):
     """Expands itself for an op that reads it, and packs again what an op writes."""
 
     experts: "Packed"  # The experts that it reaches. Its strides and offset refer to their dense form.
+    shared: Shared
+    route: tuple[Callable[[Tensor], Tensor], ...] = ()  # The views that lead to it from the whole weight.
+    owner: Tensor | None = None  # The parameter, or else the first tensor, that it is a view of.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __deepcopy__ = None  # type: ignore[assignment]  # Copies are made as pickles are.
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        if not is_fake(self.experts.blocks):  # After `dense.data = packed`, torch would read from address 0.
-            torch._C._set_storage_data_ptr_access_error_msg(super().untyped_storage()._cdata, NO_MEMORY)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        Expandable.__init__(self)
+        if _set_error and not is_fake(self.experts.blocks):
+            _set_error(self.untyped_storage()._cdata, NO_MEMORY)
 
     @classmethod
     @torch.compiler.disable  # After a graph break, Dynamo would trace this frame too.
@@ -45,59 +76,63 @@ class Expandable(Tensor):
             return result
         return (writes.write if writes.targets(op, args, kwargs) else reads.read)(op, args, kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            return writes.assign(self, value)
+        if name == "_is_param" and name not in vars(self):  # How `nn.Parameter` marks a tensor subclass.
+            self.shared.parameters += 1
+            self.owner = None
+        return super().__setattr__(name, value)
+
     def within(self, dense: Tensor) -> Tensor:
         """The same view of `dense`, which stands for `self.experts`."""
         return dense.view(-1).view(self.dtype).as_strided(self.shape, self.stride(), self.storage_offset())
 
+    def rounded(self) -> Tensor:
+        """What the bytes hold, as a plain tensor."""
+        return self.within(mxfp4.dequantize(self.experts.blocks, self.experts.scales, self.experts.dtype))
+
+    def plain(self) -> Tensor:
+        """A view of the shared values, or a copy if there are only bytes."""
+        if (values := self.shared.values) is None:
+            return self.rounded()
+        for view in self.route:
+            values = view(values)
+        return values
+
     def dense(self) -> Tensor:
         """A plain copy."""
-        return self.within(self.experts.dense())
+        return self.plain() if self.shared.values is None else self.plain().clone(memory_format=torch.contiguous_format)
 
     def whole(self) -> "Packed | None":
-        """The experts, if this is exactly one or all of them."""
+        """The experts, if this is exactly one or all of them, and their bytes are all that there is to it."""
         same = self.dtype == self.experts.dtype and self.numel() == self.experts.numel() and self.is_contiguous()
-        return self.experts if same and self.shape in (self.experts.shape, self.experts.shape[1:]) else None
-
-    @property
-    def data(self) -> Tensor:
-        return super().data
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        """As for any tensor, earlier views keep the earlier values."""
-        if isinstance(self, Packed) and isinstance(value, Tensor) and not isinstance(value, Packed):
-            value = writes.packed_or_refused("assigning to .data", value, self)
-        if type(value) is not type(self):
-            raise writes.refusal("assigning to .data of a view")
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        vars(self).update({name: vars(value)[name] for name in ("blocks", "scales", "experts") if name in vars(value)})
+        fits = same and self.shape in (self.experts.shape, self.experts.shape[1:])
+        return self.experts if fits and self.shared.values is None else None
 
     def tolist(self) -> Any:
-        return self.dense().tolist()
+        return self.plain().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        if self.device.type == "cpu" or not force:  # The array would be expected to share memory.
+        if not force:  # The array would be expected to share memory.
             raise RuntimeError(NO_MEMORY)
         return self.dense().numpy(force=True)
 
-    # safetensors reads memory by address and has no hook for subclasses, so it alone is given an expansion: other
-    # callers only compare addresses, and would expand every weight. It and accelerate find tied weights by their
-    # storage. An empty one at the address of the blocks is tied to no other, and spares loading an expansion.
+    def storage(self) -> Any:
+        """safetensors and accelerate find tied weights by this, where `untyped_storage` has no address."""
+        blocks = self.experts.blocks
+        start = blocks.storage_offset()
+        return torch.TypedStorage(wrap_storage=blocks.untyped_storage()[start:], dtype=blocks.dtype, _internal=True)
 
-    def untyped_storage(self) -> Any:
-        if not _called_from("safetensors", "accelerate") or self.is_meta:
-            return super().untyped_storage()
-        start = self.experts.blocks.storage_offset()
-        return self.experts.blocks.untyped_storage()[start:start]
-
-    def data_ptr(self) -> int:
-        if not _called_from("safetensors") or self.device.type != "cpu":
+    def data_ptr(self) -> Any:
+        if self.is_meta or is_fake(self.experts.blocks):
             return 0
-        if isinstance(self, torch.nn.Parameter):  # It would keep its expansion for as long as the model lives.
-            raise RuntimeError("safetensors cannot save a packed parameter. Save state_dict(), or call save_pretrained")
-        dense = self.dense()
-        weakref.finalize(self, id, dense)  # Keeps it alive.
-        return dense.data_ptr()
+        address = _Address(self.experts.blocks.data_ptr())
+        address.tensor = self
+        return address
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dense().clone().__reduce_ex__(protocol)
 
 
 class Packed(Expandable):
@@ -111,16 +146,31 @@ class Packed(Expandable):
 
     def __new__(cls, blocks: Tensor, scales: Any = None, dtype: Any = None, requires_grad: bool = False) -> Any:
         if isinstance(blocks, Packed):  # accelerate rebuilds a parameter as type(p)(value, requires_grad=...).
-            return torch.nn.Parameter(blocks, requires_grad=False)
-        self = cls._make_wrapper_subclass(cls, mxfp4.dense_shape(blocks), dtype=dtype, device=blocks.device)
-        self.blocks, self.scales = blocks, scales
+            return nn.Parameter(blocks, requires_grad=False)
+        shape = mxfp4.dense_shape(blocks)
+        self = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=blocks.device, _extra_dispatch_keys=_KEYS)
+        vars(self).update(blocks=blocks, scales=scales, shared=Shared(blocks, scales, self.dtype))
         return self
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Packed(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not is_packed(self):
+            return super().__reduce_ex__(protocol)
+        state = {name: value for name, value in vars(self).items() if name not in FIELDS[:-1]}
+        state |= {"requires_grad": self.requires_grad, "rounds": self.shared.rounds, "values": self.unrounded}
+        return Packed, (self.blocks, self.scales, self.dtype), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases saved the blocks and scales here, and nothing else of ours."""
+        vars(self).update({name: state.pop(name) for name in ("blocks", "scales") if name in state})
+        self.shared = Shared(
+            self.blocks, self.scales, self.dtype, state.pop("values", None), state.pop("rounds", False)
+        )
+        for name, value in state.items():
+            setattr(self, name, value)
+        Expandable.__init__(self)
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
         return ["blocks", "scales"], self.dtype
@@ -137,7 +187,12 @@ class Packed(Expandable):
     def experts(self) -> "Packed":  # type: ignore[override]
         return self
 
-    def dense(self) -> Tensor:
+    @property
+    def unrounded(self) -> Tensor | None:
+        """The trained values, of which the bytes are the rounding."""
+        return None if self.shared.values is None else self.plain()
+
+    def rounded(self) -> Tensor:
         return mxfp4.dequantize(self.blocks, self.scales, self.dtype)
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
@@ -149,8 +204,11 @@ class PackedView(Expandable):
     """Any view of packed experts that is not a run of whole experts. It is copied and saved as a plain tensor."""
 
     def __new__(cls, experts: Packed, shape: Any, strides: Any, offset: int, dtype: torch.dtype) -> Any:
-        self = cls._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=experts.device)
-        self.experts = experts
+        self = cls._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device=experts.device, _extra_dispatch_keys=_KEYS
+        )
+        route = (lambda dense: dense.view(-1).view(dtype).as_strided(shape, strides, offset),)
+        vars(self).update(experts=experts, shared=experts.shared, route=route)
         return self
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, torch.dtype]]:
@@ -164,34 +222,105 @@ class PackedView(Expandable):
         return repr((self.experts._stable_hash_for_caching(), self.shape, self.stride(), self.__tensor_flatten__()))
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.dense())
+        return repr(self.plain())
 
-    def __format__(self, spec: str) -> str:
-        return format(self.dense(), spec)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: Any) -> Tensor:  # type: ignore[override]
         return self.dense().clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.dense().clone().__reduce_ex__(protocol)
+    def __format__(self, spec: str) -> str:
+        return format(self.plain(), spec)
+
+
+class Expanded(nn.Parameter):
+    """A parameter that a write expanded. It can still be given the packed values that were taken from it before."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" and isinstance(value, Expandable):
+            return writes.assign(self, value)
+        return super().__setattr__(name, value)
 
 
 torch.serialization.add_safe_globals([Packed])
 
 
-def pack(dense: Tensor) -> Packed | None:
-    """The stock parameter [E, K, N] as MXFP4, or None if that would change any value."""
-    if dense.dim() != 3 or dense.shape[1] % mxfp4.BLOCK or not dense.is_floating_point():
+def is_packed(tensor: Any) -> bool:
+    """A view that was taken before a write expanded its weight is still a `Packed`, but its bytes are stale."""
+    return isinstance(tensor, Packed) and (tensor.shared.values is None or tensor.shared.rounds)
+
+
+def bytes_held(tensor: Tensor) -> int:
+    if not isinstance(tensor, Packed):
+        return tensor.nbytes
+    return tensor.blocks.nbytes + tensor.scales.nbytes + (0 if tensor.unrounded is None else tensor.nbytes)
+
+
+def pack(dense: Tensor, before: Tensor | None = None) -> Packed | None:
+    """The stock parameter [E, K, N] as MXFP4, or None if that would change any value.
+
+    Blocks that hold the values of the packed tensor `before` get its bytes too.
+    """
+    if dense.dim() != 3 or dense.shape[1] % mxfp4.BLOCK or dense.dtype not in mxfp4.DTYPES or dense.is_meta:
         return None
     packed = empty_like(dense)
     for expert, blocks, scales in zip(dense.detach(), packed.blocks, packed.scales, strict=True):
         if (parts := mxfp4.pack_exactly(expert.T)) is None:
             return None
         blocks[:], scales[:] = parts
+    if isinstance(before, Packed) and (before.shape, before.device) == (dense.shape, dense.device):
+        mxfp4.recode(packed.blocks, packed.scales, mxfp4.encoding(before.blocks, before.scales))
     return packed
+
+
+def trainable(weight: Tensor) -> Packed:
+    """A weight that takes any write, and whose bytes follow as its rounding. Matrix products see only those."""
+    if isinstance(weight, Packed):
+        result = Packed(weight.blocks, weight.scales, weight.dtype)
+    else:
+        result = empty_like(weight)
+        result.shared.values = weight.detach().contiguous()
+        mxfp4.round_into(result.blocks, result.scales, result.shared.values)
+    result.shared.rounds = True
+    return result
 
 
 def empty_like(dense: Tensor) -> Packed:
     experts, k, n = dense.shape
     scales = torch.empty((experts, k // mxfp4.BLOCK, n), dtype=torch.uint8, device=dense.device).mT
     return Packed(scales.new_empty(*scales.shape, mxfp4.BLOCK // 2), scales, dense.dtype)
+
+
+def become(tensor: Any, value: Tensor, dense_class: type = nn.Parameter) -> None:
+    """`tensor.data = value`, between packed and dense too. Optimizers hold parameters, so each must stay one object.
+
+    `torch.utils.swap_tensors` refuses a tensor that has a view, or one of Dynamo's weak references.
+    """
+    other, is_parameter, grad, trains = (
+        value.detach(),
+        isinstance(tensor, nn.Parameter),
+        tensor.grad,
+        tensor.requires_grad,
+    )
+    hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    kind = type(other) if isinstance(other, Expandable) or not is_parameter else dense_class
+    torch._C._swap_tensor_impl(tensor, other)
+    before = {name: vars(tensor).pop(name) for name in FIELDS if name in vars(tensor)}
+    vars(tensor).pop(ENCODING, None)
+    vars(tensor).update(vars(other))
+    if vars(tensor).get("owner") is tensor:
+        del tensor.owner
+    tensor.__class__, other.__class__, other.__dict__ = kind, type(tensor), before
+    if before.get("_is_param"):
+        before["shared"].parameters -= 1
+    if is_parameter and isinstance(tensor, Expandable):
+        tensor._is_param = True
+    tensor.requires_grad = trains and tensor.is_floating_point()
+    if grad is not None and grad.shape == tensor.shape:
+        tensor.grad = grad.to(tensor.device, tensor.dtype)
+    for name, own in hooks.items():
+        if own is not None:
+            setattr(tensor, name, own)
+
+
+def remember_encoding(dense: Tensor, blocks: Tensor, scales: Tensor) -> None:
+    if not dense.is_meta:
+        setattr(dense, ENCODING, mxfp4.encoding(blocks, scales).cpu())

@@ -1,9 +1,11 @@
 """Ops that read packed experts. Views expand nothing, copies of whole experts stay packed, and the rest is dense."""
 
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,37 +17,46 @@ NO_SPLIT = (
     "packed experts cannot be split. For FSDP, pass each gate_up_proj and down_proj in ignored_params. "
     'Otherwise slice them, or call gptoss_compile.optimize(model, experts="dense") first'
 )
+PRODUCTS = ("mm", "mv", "bmm", "addmm", "addmv", "baddbmm", "_grouped_mm")
+HALF_SCALES = (104, 140)  # Between these, fp16 holds every value of a block.
+Convert = Callable[[Tensor], Tensor]
 
 
 def read(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0]
     if op.overloadpacket is aten.set_:
         raise RuntimeError(packed.NO_MEMORY)
+    if isinstance(first, packed.Expandable) and first.shared.values is not None and not first.shared.rounds:
+        return op(first.plain(), *args[1:], **kwargs)
     if isinstance(first, packed.Packed):
         if op in (aten.detach.default, aten.alias.default):
             with _as_mode_of(first):
-                alias = packed.Packed(first.blocks, first.scales, first.dtype)
+                alias = _joined_to(first, packed.Packed(first.blocks, first.scales, first.dtype))
             return return_and_correct_aliasing(op, args, kwargs, alias) if is_traced(first) else alias
         if op in (aten.clone.default, aten._to_copy.default):
-            like = op(first.blocks.new_empty((0, 0, 0), dtype=first.dtype), *args[1:], **kwargs)
-            if like.is_floating_point():
-                blocks, scales = (part.to(like.device, copy=True) for part in (first.blocks, first.scales))
-                return packed.Packed(blocks, scales, like.dtype)
+            return _copied(first, lambda x: op(x, *args[1:], **kwargs))
+        if op.__name__.startswith("new_") or "_like." in op.__name__:  # These take no values.
+            return op(first.blocks.new_empty((), dtype=first.dtype).expand(first.shape), *expanded(args[1:]), **kwargs)
         if op is aten.split.Tensor:  # How FSDP shards a parameter. It would keep the expanded pieces.
             raise RuntimeError(NO_SPLIT)
     if op.is_view and isinstance(first, packed.Expandable):
-        with _disable_current_modes():
-            whole = torch.empty(first.experts.shape, dtype=first.experts.dtype, device="meta")
-            shaped = op(first.within(whole), *args[1:], **kwargs)
-        return tree_map_only(Tensor, lambda like: _view(first, like), shaped)
+        return _views(first, lambda x: op(x, *args[1:], **kwargs))
     if not is_traced(args) and (result := _without_expanding(op, args, kwargs)) is not None:
         return result
-    args, kwargs = expanded((args, kwargs))
+    args, kwargs = tree_map_only(packed.Expandable, lambda x: _as_read_by(op, x), (args, kwargs))
     return op(*args, **kwargs)
 
 
+def _as_read_by(op: Any, tensor: "packed.Expandable") -> Tensor:
+    """Under quantization-aware training a forward sees the rounding, and an optimizer or a copy the trained values."""
+    owner = tensor if tensor.owner is None else tensor.owner
+    adapted = op is aten.add.Tensor and isinstance(owner, nn.Parameter) and not owner.requires_grad
+    in_forward = adapted or op.overloadpacket.__name__ in PRODUCTS or op.namespace == "transformers"
+    return tensor.rounded() if in_forward and tensor.shared.rounds else tensor.plain()
+
+
 def expanded(tree: Any) -> Any:
-    return tree_map_only(packed.Expandable, lambda tensor: tensor.dense(), tree)
+    return tree_map_only(packed.Expandable, lambda tensor: tensor.plain(), tree)
 
 
 def is_traced(tree: Any) -> bool:
@@ -63,6 +74,24 @@ def _as_mode_of(base: Tensor) -> Any:
     return torch.inference_mode(torch.is_inference_mode_enabled() and base.is_inference())
 
 
+def _copied(weight: "packed.Packed", convert: Convert) -> Tensor:
+    like = convert(weight.blocks.new_empty((0, 0, 0), dtype=weight.dtype))
+    if like.dtype not in mxfp4.DTYPES:
+        return convert(weight.plain())
+    if weight.unrounded is not None:
+        return packed.trainable(convert(weight.unrounded))
+    blocks, scales = (part.to(like.device, copy=True) for part in (weight.blocks, weight.scales))
+    result = packed.Packed(blocks, scales, like.dtype)
+    narrows = like.dtype != weight.dtype and torch.float16 in (like.dtype, weight.dtype)
+    if narrows and not (result.is_meta or is_traced(weight) or result.scales.equal(result.scales.clamp(*HALF_SCALES))):
+        dense = convert(weight.plain())
+        if (exact := packed.pack(dense, result)) is None:
+            return dense
+        result = exact
+    result.shared.rounds = weight.shared.rounds
+    return result
+
+
 def _without_expanding(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first, *rest = args
     if op in (aten.cat.default, aten.stack.default):
@@ -73,18 +102,24 @@ def _without_expanding(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _selected(first, lambda part: op(part, *rest))
     if op is aten.index_select.default and rest[0] in (0, -3):
         return _selected(first, lambda part: op(part, 0, rest[1]))
-    if (
-        op is aten.zeros_like.default
-        and torch._C._current_graph_task_id() == -1  # A backward goes on to write a gradient there.
-        and (like := op(first.blocks.new_empty(0, dtype=first.dtype), **kwargs)).is_floating_point()
-    ):
-        return packed.Packed(*(op(part, device=like.device) for part in (first.blocks, first.scales)), like.dtype)
-    if op.__name__.startswith("new_") or "_like." in op.__name__:  # These take no values.
-        return op(first.blocks.new_empty((), dtype=first.dtype).expand(first.shape), *expanded(rest), **kwargs)
     return None
 
 
-def _view(base: "packed.Expandable", like: Tensor) -> Tensor:
+def _joined_to(base: "packed.Expandable", view: "packed.Expandable", *steps: Convert) -> "packed.Expandable":
+    """Let a write that expands `view` reach `base` too."""
+    vars(view).update(shared=base.shared, route=base.route + steps, owner=base if base.owner is None else base.owner)
+    return view
+
+
+def _views(base: "packed.Expandable", take: Callable[[Tensor], Any]) -> Any:
+    with _disable_current_modes():
+        shaped = take(base.within(torch.empty(base.experts.shape, dtype=base.experts.dtype, device="meta")))
+    if isinstance(shaped, Tensor):
+        return _joined_to(base, _view(base, shaped), take)
+    return [_joined_to(base, _view(base, like), take, itemgetter(place)) for place, like in enumerate(shaped)]
+
+
+def _view(base: "packed.Expandable", like: Tensor) -> "packed.Expandable":
     """`like` is the same view of a dense tensor with no data."""
     source, offset = base.experts, int(like.storage_offset())
     _, k, n = source.shape
@@ -103,8 +138,11 @@ def _view(base: "packed.Expandable", like: Tensor) -> Tensor:
         return experts if run else packed.PackedView(experts, like.shape, like.stride(), offset % size, like.dtype)
 
 
-def _selected(weight: "packed.Packed", select: Any) -> Tensor:
-    return packed.Packed(select(weight.blocks), mxfp4.kernel_layout(select(weight.scales)), weight.dtype)
+def _selected(weight: "packed.Packed", select: Convert) -> Tensor:
+    result = packed.Packed(select(weight.blocks), mxfp4.kernel_layout(select(weight.scales)), weight.dtype)
+    result.shared.rounds = weight.shared.rounds
+    result.shared.values = None if weight.unrounded is None else select(weight.unrounded)
+    return result
 
 
 def _joined(stacks: bool, tensors: list[Tensor], dim: int = 0) -> Tensor | None:

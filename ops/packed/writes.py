@@ -1,9 +1,10 @@
-"""Ops that write to packed experts. A write lands whole if MXFP4 holds its result exactly, and else changes nothing."""
+"""Ops that write to packed experts. They stay packed if MXFP4 holds the result exactly, and else are expanded."""
 
+import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import mxfp4, packed
@@ -16,12 +17,16 @@ ONE_BY_ONE: dict[Any, tuple[Any, int]] = {  # With the number of arguments that 
     aten._foreach_lerp_: (Tensor.lerp_, 3),
     aten._foreach_zero_: (Tensor.zero_, 1),
 }
+EXPANDED = (
+    "gptoss_compile: a write that MXFP4 cannot hold expanded a layer's experts, which now run as stock, at nearly four "
+    'times the size. gptoss_compile.optimize(model, experts="mxfp4") would round them'
+)
 Call = tuple[Any, Any, dict[str, Any]]  # An op, its arguments and its keyword arguments.
 
 
 def refusal(what: Any) -> RuntimeError:
     return RuntimeError(
-        f"{what} would write values that MXFP4 cannot hold to packed experts. "
+        f"{what} needs dense memory, which packed experts lack. "
         'Call gptoss_compile.optimize(model, experts="dense") first, or work on a copy from .dense()'
     )
 
@@ -46,27 +51,77 @@ def write(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     if op.name() == "c10d::broadcast_":
         return _broadcast(op, *args)
-    target, *others = targets(op, args, kwargs)
-    if others or not isinstance(target, Tensor) or torch.Tag.inplace_view in op.tags:
+    target, *others = written = targets(op, args, kwargs)
+    written = [x for x in tree_leaves(written) if isinstance(x, packed.Expandable)]
+    if torch.Tag.inplace_view in op.tags:
         raise refusal(op)
-    if is_traced(target):
+    if is_traced(written):
         raise refusal(f"{op} under torch.compile")
-    if target.is_meta or not target.numel():
+    alone = not others and isinstance(target, packed.Expandable)
+    if alone and (target.is_meta or not target.numel() or _wrote_bytes(op, target, args, kwargs)):
         return target
-    calls = [(op, args, kwargs)] if _moves_bytes(op, args) else _by_expert(op, args, kwargs)
-    for experts, result in [_staged(*call) for call in calls]:
-        with counting_writes():
+    rounded = {x.shared for x in written if x.shared.rounds}
+    for tensor in written:
+        _expand(tensor)
+    args, kwargs = expanded((args, kwargs))
+    result = op(*args, **kwargs)
+    with counting_writes():
+        for shared in rounded:
+            mxfp4.round_into(shared.blocks, shared.scales, shared.values)
+    return target if alone else result
+
+
+def _wrote_bytes(op: Any, target: "packed.Expandable", args: Any, kwargs: dict[str, Any]) -> bool:
+    """All of them or none. A random op is not tried, since it would then draw twice."""
+    if target.shared.values is not None or torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    staged = []
+    for call in [(op, args, kwargs)] if _moves_bytes(op, args) else _by_expert(op, args, kwargs):
+        experts, result = _staged(*call)
+        if result is None:
+            return False
+        staged.append((experts, result))
+    with counting_writes():
+        for experts, result in staged:
             experts.blocks.copy_(result.blocks)
             experts.scales.copy_(result.scales)
-    return target
+    return True
 
 
-def packed_or_refused(what: Any, dense: Tensor, before: "packed.Packed") -> "packed.Packed":
-    if dense.is_meta or (result := packed.pack(dense)) is None:
-        raise refusal(what)
-    if (before.shape, before.device) == (result.shape, result.device):
-        mxfp4.recode(result.blocks, result.scales, mxfp4.encoding(before.blocks, before.scales))
-    return result
+def _expand(tensor: Any) -> None:
+    """Give it dense values, which its other views see too. Its owner becomes a plain tensor, unless it `rounds`."""
+    if not isinstance(tensor, packed.Expandable) or (shared := tensor.shared).values is not None:
+        return
+    owner: Any = tensor if tensor.owner is None else tensor.owner
+    owns = getattr(owner, "shared", None) is shared and not shared.rounds  # It may have been given other data since.
+    is_parameter = owns and isinstance(owner, nn.Parameter)
+    if shared.parameters > is_parameter and not shared.rounds:  # The kernels would go on reading another's bytes.
+        raise refusal("an inexact write to bytes that another parameter shares")
+    if is_parameter:
+        warnings.warn(EXPANDED, stacklevel=1)
+    with torch.inference_mode(False), torch.no_grad():
+        shared.values = mxfp4.dequantize(shared.blocks, shared.scales, shared.dtype)
+        if owns and owner.grad_fn is None:
+            parts = owner.experts.blocks, owner.experts.scales
+            packed.become(owner, owner.plain(), packed.Expanded)
+            if is_parameter:
+                packed.remember_encoding(owner, *parts)
+
+
+def assign(tensor: Tensor, value: Tensor) -> None:
+    """Behind `.data =`. As for any tensor, earlier views keep the earlier values."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+    if not packed.is_packed(value):
+        value = expanded(value)
+    if isinstance(tensor, packed.Packed) and tensor.shared.rounds and value.dim() == 3:
+        value = value if isinstance(value, packed.Packed) and value.shared.rounds else packed.trainable(value)
+    elif isinstance(tensor, packed.Packed) and not isinstance(value, packed.Packed):
+        if not tensor.requires_grad and (exact := packed.pack(value, tensor)) is not None:
+            value = exact
+        elif isinstance(tensor, nn.Parameter):
+            warnings.warn(EXPANDED, stacklevel=1)
+    packed.become(tensor, value, packed.Expanded)
 
 
 def _broadcast(op: Any, tensors: list[Tensor], *rest: Any) -> Any:
@@ -115,8 +170,8 @@ def _by_expert(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Call]:
     return [(aten.copy_.default, (parts[place], value), {}) for place, value in zip(places, values, strict=True)]
 
 
-def _staged(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple["packed.Packed", "packed.Packed"]:
-    """The experts that a call writes, and what they become. Nothing is changed yet."""
+def _staged(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple["packed.Packed", "packed.Packed | None"]:
+    """The experts that a call writes, and what they become if MXFP4 holds that. Nothing is changed yet."""
     (target,) = targets(op, args, kwargs)
     experts = target.experts
     if _moves_bytes(op, args):
@@ -127,11 +182,11 @@ def _staged(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple["packed.Packed"
         )
     dense = experts.dense()
     view = target.within(dense)
-    args, kwargs = tree_map_only(packed.Expandable, lambda x: view if x is target else x.dense(), (args, kwargs))
+    args, kwargs = tree_map_only(packed.Expandable, lambda x: view if x is target else x.plain(), (args, kwargs))
     op(*args, **kwargs)
     if view.shape != target.shape:  # `out=` resized it.
         raise refusal(op)
-    return experts, packed_or_refused(op, dense, experts)
+    return experts, packed.pack(dense, experts)
 
 
 def _is_zero(value: Any = 0) -> bool:

@@ -166,6 +166,9 @@ def experts(every):
         run(empty(tokens, WIDTH), adapted, invariant)
     for tokens, adapted in choose(every, [(64, True)], (1, 8, 64, 512, 1024, 2048), (False, True)):
         run(empty(tokens, WIDTH).requires_grad_(), adapted, False).sum().backward()
+    d_down = empty(EXPERTS, WIDTH, WIDTH)
+    ops.moe.weight_gradient.add_weight_gradient(d_down, empty(256, WIDTH), empty(64, WIDTH), integers(256))
+    ops.mxfp4.round_into(*layers[3:5], d_down)
     ops.moe.staging.is_on_host = lambda _: True
     run(empty(1, WIDTH), False, False)
 

@@ -37,3 +37,15 @@ def test_where_triton_cannot_build_the_cause_is_named(card, error, monkeypatch):
     monkeypatch.setattr(launch, "probe_kernel", Failing())
     assert not target.has_kernels(card(90))
     assert f"Triton cannot build a kernel ({type(error).__name__}: {error})" in target.why_no_kernels(CARD)
+
+
+def test_a_device_without_kernels_is_named():
+    assert "none for mps, so the ops run their portable" in target.why_no_kernels(torch.device("mps"))
+
+
+def test_the_probe_chooses_its_own_fusion(card, monkeypatch):
+    """Triton 3.9 warns about a launch that does not."""
+    launches = []
+    monkeypatch.setattr(launch, "probe_kernel", {(1,): lambda _, **options: launches.append(options)})
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    assert target.has_kernels(card(90)) and launches == [{"enable_fp_fusion": True}]

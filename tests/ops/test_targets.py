@@ -16,7 +16,7 @@ PARTS = {  # Of compile_for.py, and the files whose kernels each must reach.
     "paged": ["attention/paged_kernels.py"],
     "projections": ["linear/*.py"],
     "norms": ["norm/*.py", "loss/*.py", "moe/router_kernels.py"],
-    "experts": ["moe/[!r]*.py"],
+    "experts": ["moe/[!r]*.py", "packed/kernels.py"],
 }
 IN_PTX = {"moe_few_kernel", "moe_single_kernel"}
 STREAMING = {"paged_attention_kernel", "qkv_kernel", "linear_kernel"}

@@ -260,7 +260,5 @@ def test_adapters_save_merge_and_load_in_stock(tmp_path):
     model.save_pretrained(tmp_path)
     expected = peft.PeftModel.from_pretrained(base, tmp_path)(ids).logits
     assert_same(model(ids).logits, expected)
-    with pytest.raises(RuntimeError, match='experts="dense"'):
-        model.merge_adapter()
-    with torch.no_grad():
-        assert_same(optimize(model, experts="dense").merge_and_unload()(ids).logits, expected)
+    with torch.no_grad(), pytest.warns(UserWarning, match="expanded a layer's experts"):
+        assert_same(model.merge_and_unload()(ids).logits, expected)

@@ -24,6 +24,7 @@ def folder(tmp_path):
     return shutil.copytree(SMALL_MODEL, tmp_path / "model")
 
 
+@pytest.mark.cpu_build
 @pytest.mark.oldest
 def test_load_run_save_sharded_and_load_again(tmp_path):
     model = from_pretrained(SMALL_MODEL, device_map=DEVICE, local_files_only=True)

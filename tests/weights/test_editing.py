@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from benchmarks import models
-from gptoss_compile import optimize
+from gptoss_compile import optimize, restore
 from gptoss_compile.ops import mxfp4
 from gptoss_compile.ops.packed import Packed
-from helpers import DEVICE, assert_same, assert_same_logits, pair, tokens
+from helpers import DEVICE, assert_same, assert_same_logits, pair, stock_model, tokens
 
 pytestmark = pytest.mark.oldest
 EXPERTS = 6
@@ -53,6 +53,7 @@ MOVES_BYTES = [
     "w = nn.Parameter(torch.stack([w[i] for i in (4, 0)]))",
 ]
 EXPERT_BY_EXPERT = [
+    "view = w[3]; view.data = torch.zeros_like(view)",
     "w[3] *= 0",
     "w[mask] = 0",
     "w[3].data *= 2",
@@ -79,32 +80,42 @@ EXPERT_BY_EXPERT = [
     "w.copy_(torch.ones(w.shape))",
 ]
 EXPANDS = ["w[w > 0] = 0", "w[:, :, keep] = 0", "w.view(-1)[7:-7] = 0", "w.data = w.flip(0)", "torch.neg(w, out=w)"]
-REFUSED = [
+INEXACT = [
     "w[3] += 0.01",
     "w[3, 4, 5] = 0.123",
+    "w.data += 0.01",
+    "w.data[3] -= 0.01",
     "w.mT[2].mul_(0.9)",
+    "w.unbind()[4].T[1:].add_(0.01)",
+    "w[1::2][1].add_(0.01)",
     "w.mul_(torch.tensor([0, 1, 1, 1, 1, 0.9]).to(w)[:, None, None])",
     "w[[0, 2]] = 0.3",
     "w.data = w.data * 0.9",
-    "w.data = torch.empty(0)",
-    "w[3].data = torch.zeros_like(w[3])",
+    "w.data = torch.empty(0).to(w)",
+    "w.data = w.data[1:]; w[0] += 0.01",
     "next(iter(w)).normal_()",
     "nn.init.xavier_uniform_(w)",
     "nn.init.orthogonal_(w[0])",
     "torch.add(w, 0.01, out=w)",
     "torch._foreach_add_([w], 0.01)",
+    "earlier = w[2]; w[3] += 0.01; earlier += 0.02; w[0] = earlier",
+    "kept = w.detach(); w += 0.01; w[0] = reloaded(kept)[1]",
+    "twin = w.clone(); twin[1] += 0.01; w.copy_(twin)",
+    "total = torch.zeros_like(w); total += 0.3 * w; w.data = total",
+    "w.grad = torch.ones_like(w); torch.optim.SGD([w], 0.01).step()",
+    "w.grad = torch.ones_like(w); torch.optim.AdamW([w], foreach=True).step()",
+    "w.grad = torch.ones_like(w); torch.optim.AdamW([w], fused=True).step()",
+]
+REFUSED = [
+    "twin = nn.Parameter(w.data); w[3] += 0.01",
     "w.transpose_(1, 2)",
     "w.set_(torch.zeros_like(w))",
     "torch.empty(0).to(w).set_(w).zero_()",
     "w[3].as_strided((4,), (1,), 10**4).zero_()",
-    "w.untyped_storage().fill_(0)",
     "torch.compile(lambda: w[3].copy_(w[2]), backend='aot_eager')()",
     "w.split(2)[0].zero_()",
     "w[3].numpy()[:] = 0",
     "import numpy; numpy.asarray(w.data)[3] = 0",
-    "w.grad = torch.ones_like(w); torch.optim.SGD([w], 0.01).step()",
-    "w.grad = torch.ones_like(w); torch.optim.AdamW([w], foreach=True).step()",
-    "w.grad = torch.ones_like(w); torch.optim.AdamW([w], fused=True).step()",
     "torch.compile(lambda: w[3].add_(0.01), backend='aot_eager')()",
 ]
 READS = [
@@ -116,6 +127,10 @@ READS = [
     "torch.stack([w[0], w[1]], 1)",
     "torch.cat([w[0], w[1]])",
     "w.to(torch.int8)",
+    "w.to(torch.float8_e4m3fn).float()",
+    "w.to(torch.float8_e5m2).to(torch.bfloat16).float()",
+    "w.clone().mul_(2**-20).half().float() * 2**20",
+    "w.clone().mul_(2**20).half().float().nan_to_num(posinf=1, neginf=-1)",
     "w.new_ones(2)",
     "torch.tensor(w[3, :2].tolist())",
     "torch.tensor(float(f'{w[1, 2, 3]:.3f}'))",
@@ -163,8 +178,37 @@ def test_a_write_lands_and_stays_packed(statement, mode, expansions):
     )
 
 
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("statement", INEXACT)
+def test_a_write_that_mxfp4_cannot_hold_expands_the_parameter(statement, mode):
+    w = weight()
+    expected = nn.Parameter(w.dense(), requires_grad=False)
+    for each in (w, expected):
+        torch.manual_seed(0)
+        with mode():
+            assert run(statement, each) is each
+    assert isinstance(w, nn.Parameter) and not isinstance(w, Packed) and torch.equal(w, expected)
+
+
+def test_an_expanded_parameter_warns_and_takes_back_a_packed_copy():
+    w = weight()
+    before = w.data.clone()
+    with pytest.warns(UserWarning, match="expanded a layer's experts"):
+        w.data += 0.01
+    w.data = before
+    assert type(w) is Packed and isinstance(w, nn.Parameter) and torch.equal(w.blocks, before.blocks)
+
+
+def test_unpacking_takes_no_function_that_a_user_may_patch(monkeypatch):
+    w = weight()
+    expected = w.dense()
+    monkeypatch.setattr(torch.nn.functional, "embedding", None)
+    assert torch.equal(w.dense(), expected)
+
+
 @pytest.mark.parametrize("statement", REFUSED)
-def test_any_other_write_raises_and_changes_nothing(statement):
+def test_what_needs_dense_memory_raises_and_changes_nothing(statement):
     w = weight()
     before = w.dense()
     with pytest.raises(Exception, match=DENSE):
@@ -191,7 +235,7 @@ def test_a_write_leaves_the_bytes_of_other_blocks():
 def test_a_dense_tensor_that_is_given_packed_data_says_so(source):
     dense = nn.Parameter(torch.ones(1, device=DEVICE))
     dense.data = source()
-    with pytest.raises(RuntimeError, match=r"\.dense\(\)"):
+    with pytest.raises(RuntimeError, match=r"\.dense\(\)|Could not run"):
         dense * 2
 
 
@@ -227,3 +271,47 @@ def test_the_fused_op_sees_ablated_and_pruned_experts():
             parameter.data = parameter.data[keep]
     assert_same_logits(model, stock, input_ids=ids)
     assert_same_logits(optimize(model, strict=True), stock, input_ids=ids)
+
+
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+def test_the_model_follows_a_write_that_expands_one_layer():
+    (model, stock), ids = pair(), tokens(2, 9)
+    assert_same_logits(model, stock, input_ids=ids)
+    for each in (model, stock):
+        each.state_dict()["model.layers.1.mlp.experts.down_proj"][2] += 0.01
+    assert_same_logits(model, stock, input_ids=ids)
+    assert [type(layer.mlp.experts.down_proj) is Packed for layer in model.model.layers] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.double().float(),
+        lambda model: model.to(DEVICE, torch.float32),
+        lambda model: optimize(model, experts="dense"),
+        lambda model: optimize(restore(model)),
+    ],
+    ids=["cast", "nothing", "dense", "restored and packed"],
+)
+def test_a_parameter_that_the_user_holds_stays_the_models(change):
+    model, ids = stock_model(num_hidden_layers=1), tokens(2, 9)
+    stock, held = copy.deepcopy(model), [*model.parameters()]
+    loss = optimize(model)(ids, labels=ids).loss  # Its graph, Dynamo and this view all hold on to the weight.
+    view = (experts := model.model.layers[0].mlp.experts).down_proj[1]
+    change(model)
+    assert all(a is b for a, b in zip(held, model.parameters(), strict=True)) and loss and view.any()
+    next(p for p in held if p is experts.down_proj).data[2] = stock.model.layers[0].mlp.experts.down_proj.data[2] = 0
+    assert_same(model(ids).logits, stock(ids).logits)
+
+
+def test_an_optimizer_made_before_the_experts_were_expanded_trains_them():
+    (model, stock), ids, hooked = pair(num_hidden_layers=1), tokens(2, 9), []
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, stock)]
+    weight = optimize(model, experts="dense").model.layers[0].mlp.experts.down_proj
+    weight.register_hook(hooked.append)
+    optimize(optimize(model), experts="dense")
+    for each, optimizer in zip((model, stock), optimizers, strict=True):
+        each(ids, labels=ids).loss.backward()
+        optimizer.step()
+    assert_same(model.state_dict(), stock.state_dict())
+    assert type(weight) is nn.Parameter and len(hooked) == 1

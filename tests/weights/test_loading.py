@@ -1,6 +1,7 @@
 """Which class is loaded, where it goes, and what becomes of stock's Hub kernels."""
 
 import functools
+import json
 import shutil
 import weakref
 from types import MethodType
@@ -15,6 +16,7 @@ from transformers import (
     GptOssForSequenceClassification,
     GptOssForTokenClassification,
     PreTrainedModel,
+    core_model_loading,
 )
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts, GptOssRMSNorm
@@ -23,7 +25,7 @@ from gptoss_compile import from_pretrained, optimize
 from gptoss_compile.cli import SMALL_MODEL, main
 from gptoss_compile.ops.packed import Packed
 from gptoss_compile.weights import loading, placing, revisions
-from helpers import DEVICE, assert_same, small_stock, stock_model, tokens
+from helpers import DEVICE, EXPERT_WEIGHTS, assert_same, assert_same_logits, small_stock, stock_model, tokens, with_lora
 
 pytestmark = pytest.mark.oldest
 FIRST = "model.layers.0.mlp.experts.down_proj"
@@ -74,30 +76,123 @@ def test_bad_sources_and_settings_are_named():
         from_pretrained(SMALL_MODEL, num_experts_per_tok=9)
 
 
+@pytest.fixture
+def maps(monkeypatch):
+    """Gives the map that "auto" chooses for devices with so many MB. They are made up, so it is not followed."""
+    noted, stock = [], GptOssForCausalLM.from_pretrained
+
+    def noting(*args, device_map=None, **kwargs):
+        noted.append(device_map)
+        return stock(*args, **kwargs)
+
+    def chosen(source, free, **arguments):
+        monkeypatch.setattr(placing, "get_max_memory", lambda _: {name: size * 1e6 for name, size in free.items()})
+        from_pretrained(source, device_map="auto", **arguments)
+        return noted.pop()
+
+    monkeypatch.setattr(GptOssForCausalLM, "from_pretrained", noting)
+    monkeypatch.setattr(placing, "WORKING", 1e6)
+    monkeypatch.setattr(placing, "_allowed", lambda card: 1e12)
+    return chosen
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """The small model, with a config that has the published one's fields, and expanded to bf16."""
+    published = shutil.copytree(SMALL_MODEL, tmp_path_factory.mktemp("published"), dirs_exist_ok=True)
+    config = json.loads((published / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config = {name: value for name, value in config.items() if "dtype" not in name}
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "transformers_version": "4.55.0.dev0"}
+    config |= {"experts_per_token": config["num_experts_per_tok"], "initial_context_length": 4096, "swiglu_limit": 7.0}
+    (published / "config.json").write_text(json.dumps(config))
+    small_stock().save_pretrained(bf16 := tmp_path_factory.mktemp("bf16"), save_original_format=False)
+    return {"small": SMALL_MODEL, "published": published, "bf16": bf16}
+
+
+@pytest.mark.parametrize("source", ["small", "published", "bf16"])
 @pytest.mark.parametrize(
     ("free", "arguments", "expected"),
     [
-        ((6, 6), {}, {"": 0}),
+        ((5.5, 6), {}, {"": 0}),
         ((1, 6), {}, {"": 1}),
         ((4, 4), {}, "auto"),
         ((6, 6), {"experts": "dense"}, "auto"),
         ((6, 60), {"experts": "dense", "dtype": "float32"}, {"": 1}),
     ],
 )
-def test_auto_takes_one_card_if_one_has_room(monkeypatch, free, arguments, expected):
-    """The small model takes 3.7 MB. The cards are made up, so the map is noted and not followed."""
-    maps, stock = [], GptOssForCausalLM.from_pretrained
+def test_auto_takes_one_card_if_one_has_room(maps, sources, source, free, arguments, expected):
+    """The small model takes 4.4 MB packed."""
+    assert maps(sources[source], dict(enumerate(free)), **arguments) == expected
 
-    def noting(*args, device_map, **kwargs):
-        maps.append(device_map)
-        return stock(*args, **kwargs)
 
-    monkeypatch.setattr(GptOssForCausalLM, "from_pretrained", noting)
-    monkeypatch.setattr(placing, "WORKING", 1e6)
-    monkeypatch.setattr(placing, "_allowed", lambda card: 1e12)
-    monkeypatch.setattr(placing, "get_max_memory", lambda _: {0: free[0] * 1e6, 1: free[1] * 1e6, "cpu": 1e12})
-    from_pretrained(SMALL_MODEL, device_map="auto", **arguments)
-    assert maps == [expected]
+def test_auto_takes_the_cpu_on_apple_silicon(maps):
+    assert maps(SMALL_MODEL, {"mps": 100}) == "cpu"
+
+
+@pytest.mark.cpu_build
+@pytest.mark.parametrize("source", ["published", "bf16"])
+def test_no_two_expert_weights_are_dense_at_once(sources, source, monkeypatch):
+    most, stock = [], core_model_loading.set_param_for_module
+
+    def counting(model, *args):
+        stock(model, *args)
+        weights = [p for name, p in model.named_parameters() if name.endswith("_proj") and not p.is_meta]
+        most.append(sum(not isinstance(p, Packed) for p in weights))
+
+    expected = small_stock().state_dict()
+    monkeypatch.setattr(core_model_loading, "set_param_for_module", counting)
+    model = from_pretrained(sources[source], device_map=DEVICE)
+    assert max(most) == 0 and [*model.state_dict()] == [*expected]
+    torch.testing.assert_close({key: x + 0 for key, x in model.state_dict().items()}, expected, atol=0, rtol=0)
+
+
+def test_a_dense_checkpoint_is_rounded_as_it_loads_only_on_request(maps, tmp_path):
+    stock = small_stock()
+    stock.get_parameter(FIRST).data += 0.001
+    stock.save_pretrained(tmp_path, save_original_format=False)
+    assert maps(tmp_path, {0: 5.5, 1: 60}) == {"": 1}
+    with pytest.warns(UserWarning, match="1 expert weights were rounded"):
+        assert maps(tmp_path, {0: 5.5, 1: 60}, experts="mxfp4") == {"": 0}
+
+
+@pytest.mark.parametrize("source", ["published", "bf16"])
+def test_a_subfolder_and_the_config_of_any_model(sources, source, tmp_path):
+    expected = small_stock().get_parameter(FIRST).cpu()
+    shutil.copytree(sources[source], tmp_path / "inner")
+    configs = [None, small_stock().config, from_pretrained(SMALL_MODEL).config, AutoConfig.from_pretrained(SMALL_MODEL)]
+    for config in configs:
+        assert torch.equal(from_pretrained(tmp_path, subfolder="inner", config=config).get_parameter(FIRST), expected)
+
+
+@pytest.mark.cpu_build
+@pytest.mark.parametrize("beside_weights", [False, True])
+def test_the_folder_that_lora_training_saves(beside_weights, tmp_path):
+    trained = with_lora(small_stock(dtype=torch.float32), target_modules=["q_proj"], target_parameters=EXPERT_WEIGHTS)
+    trained.save_pretrained(tmp_path)
+    if beside_weights:
+        shutil.copytree(SMALL_MODEL, tmp_path, dirs_exist_ok=True)
+    model = from_pretrained(tmp_path, dtype=torch.float32, device_map=DEVICE)
+    assert_same_logits(model, trained.eval(), input_ids=tokens(2, 9))
+    model.save_pretrained(tmp_path / "again")
+    saved = [load_file(folder / "adapter_model.safetensors") for folder in (tmp_path / "again", tmp_path)]
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
+
+
+def test_the_memory_footprint_is_the_bytes_held():
+    model, held = from_pretrained(SMALL_MODEL), load_file(f"{SMALL_MODEL}/model.safetensors")
+    assert model.get_memory_footprint(return_buffers=False) == sum(x.nbytes for x in held.values())
+    assert model.get_memory_footprint() - model.model.get_memory_footprint() == model.lm_head.weight.nbytes
+    assert optimize(model, experts="dense").get_memory_footprint(False) == small_stock().get_memory_footprint(False)
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to save")
+@pytest.mark.parametrize("source", ["published", "bf16"])
+def test_a_layer_that_accelerate_offloads_is_saved(sources, source, tmp_path):
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], "cpu")
+    places |= {f"model.layers.{layer}": "disk" if layer == 2 else "cpu" for layer in range(4)}
+    from_pretrained(sources[source], device_map=places, offload_folder=tmp_path / "disk").save_pretrained(tmp_path)
+    torch.testing.assert_close(small_stock(tmp_path).state_dict(), small_stock().state_dict(), atol=0, rtol=0)
 
 
 def test_auto_on_this_machine():

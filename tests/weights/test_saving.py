@@ -1,6 +1,9 @@
 """Each way of saving writes a model, or a part of one, and reads it into another."""
 
 import copy
+import ctypes
+import errno
+import os
 import pickle
 import subprocess
 import sys
@@ -14,17 +17,24 @@ from accelerate import Accelerator, load_checkpoint_in_model
 from accelerate.state import AcceleratorState
 from huggingface_hub import load_torch_model, save_torch_model
 from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, modeling_utils
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from benchmarks import models
-from gptoss_compile import from_pretrained, optimize
+from gptoss_compile import from_pretrained, optimize, restore
 from gptoss_compile.ops.packed import Packed
-from helpers import DEVICE
+from helpers import DEVICE, small_stock
 
 pytestmark = pytest.mark.oldest
+CONFIGS = ("alone.json", "config.json")
 
 
 def packed_model():
     return optimize(models.build("tiny", DEVICE, num_hidden_layers=2))
+
+
+def dense(model):
+    return optimize(model, experts="dense")
 
 
 def values(module):
@@ -90,6 +100,7 @@ def by_distributed_checkpoint(source, target, path):
 PARTS = {"model": lambda model: model, "experts": lambda model: model.model.layers[1].mlp.experts}
 
 
+@pytest.mark.cpu_build
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("way", [way for name, way in dict(globals()).items() if name.startswith("by_")])
@@ -162,7 +173,7 @@ def test_the_backbone_alone(tmp_path):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="from a card, safetensors saves a copy")
 def test_safetensors_says_what_to_call_for_bare_parameters(tmp_path):
-    with pytest.raises(RuntimeError, match="save_pretrained"):
+    with pytest.raises(ctypes.ArgumentError, match="save_pretrained"):
         safetensors.save_file(dict(packed_model().named_parameters()), tmp_path / "saved")
 
 
@@ -176,9 +187,100 @@ def test_pruned_experts_are_saved_packed(tmp_path):
     assert_holds(from_pretrained(tmp_path, device_map=DEVICE), values(model))
 
 
-def test_a_state_dict_that_mxfp4_cannot_hold_is_refused():
+def test_a_state_dict_that_mxfp4_cannot_hold_expands_only_its_weight():
     experts = PARTS["experts"](packed_model())
-    expected = values(experts)
-    with pytest.raises(RuntimeError, match='experts="dense"'):
-        experts.load_state_dict(expected | {"down_proj": expected["down_proj"] * 0.9})
-    assert_holds(experts, expected)
+    expected = values(experts) | {"down_proj": experts.down_proj * 0.9}
+    with pytest.warns(UserWarning, match="expanded"):
+        experts.load_state_dict(expected)
+    torch.testing.assert_close(values(experts), expected, atol=0, rtol=0)
+    assert isinstance(experts.gate_up_proj, Packed)
+
+
+def test_an_address_is_the_same_for_whoever_asks():
+    weight = packed_model().state_dict()["model.layers.0.mlp.experts.down_proj"].cpu()
+    answers = {eval("weight.data_ptr()", {"__name__": name, "weight": weight}) for name in ("safetensors", "user")}
+    assert len(answers) == 1
+
+
+def assert_loads(folder, model):
+    """In stock and here."""
+    expected = {key: x.float() for key, x in values(model).items()}
+    is_packed = "mxfp4" in (folder / "config.json").read_text()
+    for again in (
+        (small_stock if is_packed else AutoModelForCausalLM.from_pretrained)(folder),
+        from_pretrained(folder),
+    ):
+        torch.testing.assert_close(
+            {k: x.to(DEVICE).float() for k, x in values(again).items()}, expected, atol=0, rtol=0
+        )
+
+
+@pytest.mark.cpu_build
+def test_the_config_tells_the_truth_wherever_it_is_written(tmp_path):
+    model = packed_model()
+    for change, packed in ((optimize, True), (restore, False), (optimize, True), (dense, False)):
+        change(model).config.to_json_file(tmp_path / "alone.json")
+        model.save_pretrained(tmp_path)
+        model.config.save_pretrained(tmp_path)
+        assert all(("mxfp4" in file.read_text()) == packed for file in map(tmp_path.joinpath, CONFIGS))
+        if change is not restore:
+            assert_loads(tmp_path, model)
+
+
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+@pytest.mark.parametrize("names", [["down_proj"], ["down_proj", "gate_up_proj"]])
+def test_layers_that_differ_save_and_load_whole(names, tmp_path):
+    model = packed_model()
+    for name in names:
+        getattr(PARTS["experts"](model), name).data += 0.01
+    model.save_pretrained(tmp_path)
+    assert_loads(tmp_path, model)
+    skipped = AutoConfig.from_pretrained(tmp_path).quantization_config["modules_to_not_convert"]
+    assert [should_convert_module(f"model.layers.{n}.mlp.experts", skipped) for n in (0, 1, 10)] == [True, False, True]
+    again = from_pretrained(tmp_path)
+    assert [isinstance(p, Packed) for name, p in again.named_parameters() if name.endswith("_proj")] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("size", ["100KB", "1GB"])
+def test_a_save_that_fails_leaves_the_old_checkpoint_whole(size, tmp_path, monkeypatch):
+    packed_model().save_pretrained(tmp_path, max_shard_size="200KB")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+
+    def filling_the_disk(tensors, file, **_):
+        Path(file).write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(modeling_utils, "safe_save_file", filling_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        dense(packed_model()).save_pretrained(tmp_path, max_shard_size=size)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("sizes", [("1GB", "200KB"), ("200KB", "1GB"), ("100KB", "200KB")])
+def test_a_save_leaves_no_stale_weights(sizes, tmp_path):
+    folder, others = tmp_path / "used", {"tokenizer.json", "adapter_model.safetensors", "model.other.safetensors"}
+    packed_model().save_pretrained(folder, max_shard_size=sizes[0])
+    for name in (*others, "pytorch_model.bin"):
+        (folder / name).touch()
+    model = packed_model()
+    for each in (folder, tmp_path / "new"):
+        model.save_pretrained(each, max_shard_size=sizes[1])
+    assert set(os.listdir(folder)) == set(os.listdir(tmp_path / "new")) | others
+    assert_loads(folder, model)
+
+
+def test_a_model_is_saved_onto_the_files_that_it_maps(tmp_path):
+    packed_model().save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, device_map=DEVICE)
+    model.model.layers[0].mlp.experts.down_proj.data[1] = 0
+    model.save_pretrained(tmp_path)
+    assert_loads(tmp_path, model)
+
+
+@pytest.mark.parametrize("size", ["1GB", "10KB"])
+def test_a_trainer_can_load_what_save_pretrained_wrote(size, tmp_path):
+    source, target = packed_model(), packed_model()
+    source.save_pretrained(tmp_path, max_shard_size=size)
+    for file in tmp_path.glob("*.safetensors"):
+        assert not target.load_state_dict(safetensors.load_file(file), strict=size == "1GB").unexpected_keys
+    assert_holds(target, values(source))
