@@ -13,13 +13,12 @@ from .compile.traces import NOT_EXACT
 from .hf.cover import uncover
 from .hf.install import install
 from .log import NotFusedError
-from .ops.packed import pack
 from .ops.target import why_no_kernels
 from .passes.fusion import Pass
 from .passes.stock import ATTENTION_IMPLEMENTATION
 from .state import ATTRIBUTE, Original, State, parts_of, required_state, state_of
 from .weights import experts as weights
-from .weights import loading, rounding
+from .weights import loading, saving
 
 Model = TypeVar("Model", bound=nn.Module)
 FP16 = "gpt-oss's activations can overflow fp16. Load the model in bf16"
@@ -39,6 +38,7 @@ def optimize(
     """Make a stock gpt-oss model run on fused ops, and return it. It compiles when it is first called.
 
     experts    "auto" packs the experts if that changes no bit, "dense" never does, and "mxfp4" rounds them to fit.
+               "qat" makes them trainable weights, of which the forward sees the rounding.
     strict     Raise `NotFusedError` where something would otherwise run as stock.
     disable    The names of passes to leave out.
     dump_dir   A folder for each graph before and after each pass.
@@ -54,20 +54,17 @@ def optimize(
     loading.reset_kernels(outer)
     if loading.is_on_hub_kernels(backbone):
         loading.reread_experts(outer, backbone)
-    quantizer = rounding.Quantizer()
-    packed = {} if experts == "dense" else weights.converted(backbone, quantizer if experts == "mxfp4" else pack)
-    if packed is None and experts == "mxfp4":
-        raise ValueError('experts="mxfp4" needs expert weights that are in memory, whole, and a multiple of 32 wide')
-    if packed is None and strict and "experts" not in chosen.disable:
+    plan = weights.plan(backbone, experts)
+    if not plan.whole and strict and "experts" not in chosen.disable:
         raise NotFusedError(NOT_EXACT)
 
     original = previous.original if (previous := state_of(backbone)) else Original()
     state = State(chosen, original)
-    if experts == "dense":
-        weights.unpack(backbone, original.trainable)
-    original.trainable |= weights.install(backbone, packed or {})
+    original.trainable = weights.install(backbone, plan, original.trainable)
     install(outer, backbone, state)
-    for note in (FP16 if backbone.dtype == torch.float16 else "", why_no_kernels(backbone.device), quantizer.summary()):
+
+    overflow = FP16 if backbone.dtype == torch.float16 else ""
+    for note in (overflow, why_no_kernels(backbone.device), plan.quantizer.summary()):
         if note:
             state.log.warn_once(note)
     return model
@@ -80,6 +77,7 @@ def restore(model: Model) -> Model:
     if state := state_of(backbone):
         weights.unpack(backbone, state.original.trainable)
         uncover(outer)
+        saving.describe(outer.config, backbone)
         delattr(backbone, ATTRIBUTE)
     return model
 
@@ -103,9 +101,7 @@ def from_pretrained(
     transformers_arguments.pop("experts_implementation", None)
     wants_info = transformers_arguments.pop("output_loading_info", False)
     transformers_arguments["attn_implementation"] = ATTENTION_IMPLEMENTATION
-    model, info = loading.load(name_or_path, stays_packed=experts != "dense", **transformers_arguments)
-    if experts == "dense":
-        weights.unpack(model.base_model, weights.keys(model.base_model))
+    model, info = loading.load(name_or_path, experts=experts, **transformers_arguments)
     model.config._attn_implementation = attention or ATTENTION_IMPLEMENTATION
     required_state(optimize(model, **vars(chosen)).base_model).original.trainable = weights.keys(model.base_model)
     return (model, info) if wants_info else model

@@ -8,7 +8,7 @@ from pathlib import Path
 from .passes import PASSES
 from .passes.fusion import Pass
 
-EXPERTS_CHOICES = ("auto", "dense", "mxfp4")
+EXPERTS_CHOICES = ("auto", "dense", "mxfp4", "qat")
 DUMP_VARIABLE = "GPTOSS_COMPILE_DUMP_DIR"
 
 

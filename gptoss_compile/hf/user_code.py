@@ -27,7 +27,13 @@ GLOBAL_HOOKS = [getattr(every_module, f"_global{name}") for name in HOOKS]
 TRL_WRAPPER = "add_fused_lm_head.<locals>._fused_forward"  # It passes on every call but trl's own.
 HOLDERS = (nn.Module, LogitsProcessorList, StoppingCriteriaList, PrefixConstrainedLogitsProcessor)
 # The methods that an instance may replace, since no forward calls them.
-UNREAD = {"forward", "_apply", "extra_repr", *(key.partition(".")[2] for key in patching.COPYING)}
+UNREAD = {
+    "forward",
+    "_apply",
+    "extra_repr",
+    "_load_from_state_dict",
+    *(key.partition(".")[2] for key in patching.COPYING),
+}
 
 hooks_of = operator.attrgetter(*HOOKS)
 
