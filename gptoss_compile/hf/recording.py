@@ -58,9 +58,9 @@ def guard_gradient(logits: Tensor, result: Tensor | None) -> Tensor:
 
     def trace(gradient: Tensor) -> Tensor:
         """If anything still holds it when the backward ends, `autograd.grad` is about to return it."""
-        check(own := gradient.clone())
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: refuse_if(own._use_count() > 1))
-        return own
+        check(gradient)
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: refuse_if(gradient._use_count() > 1))
+        return gradient.clone()
 
     result.register_hook(check)
     given.register_hook(trace)
