@@ -32,7 +32,7 @@ def test_each_answer_is_the_one_made_alone_and_every_page_comes_back(seed, route
     steps, preempted, preempt = Steps(model), [], Scheduler._preempt
     monkeypatch.setattr(Scheduler, "_preempt", lambda self: preempted.append(1) or preempt(self))
     cache = KVCache(steps.layout)
-    cache.most_pages = 2 * cache.needs(150)
+    cache.most_pages = cache.needs(150) + 1
     loop, texts, requests = Requests(Engine(steps, Scheduler(cache, draw.choice([9, 64]), 8, keeps))), [[]], []
     while len(requests) < 16 or loop.held:
         if len(requests) < 16 and draw.random() < 0.4:
