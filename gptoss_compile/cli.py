@@ -1,6 +1,7 @@
 """The `gptoss-compile` command."""
 
 import argparse
+import contextlib
 import json
 import sys
 import time
@@ -95,7 +96,7 @@ def _bench(options: argparse.Namespace) -> int:
 def _serve(options: argparse.Namespace) -> int:
     from .serving.server import serve
 
-    serve(options.arguments, SMALL_MODEL)
+    serve(options)
     return 0
 
 
@@ -103,6 +104,48 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not over 0 and at most 1")
+    return float(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+
+
+def _adapter(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PATH")
+    return name, path
+
+
+def _add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """They have the names that `transformers serve` or vLLM gives them."""
+    add = parser.add_argument
+    add("--host", default="localhost", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--served-model-name", help="the name that requests give as `model` (default: the checkpoint's)")
+    add("--lora-modules", type=_adapter, nargs="+", action="extend", default=[], metavar="NAME=PATH", help="adapters")
+    add("--dtype", default="auto", choices=("auto", "bfloat16", "float16", "float32"), help="default: the checkpoint's")
+    add("--max-model-len", type=_positive, help="the most tokens in a prompt and its answer (default: the model's)")
+    add("--chat-template-kwargs", type=_json_object, default={}, help="a JSON object of defaults for the template")
+    add("--default-seed", type=int, help="seeds the requests that have no seed of their own")
+    add("--continuous-batching", action="store_true", help="batching is always on")
+    add("--cb-num-blocks", type=_positive, help="the most blocks in the cache (default: most of the free memory)")
+    add("--cb-block-size", type=_positive, default=256, help="tokens in a block (default: %(default)s)")
+    add("--cb-max-memory-percent", type=_share, help="the cache's share of the free memory, up to 1")
+    add("--cb-max-batch-tokens", type=_positive, help="the most tokens in a step")
+    add("--api-server-count", type=_positive, default=1, help="processes that speak HTTP (default: %(default)s)")
+    add("--enable-cors", action="store_true", help="let web pages of any origin call the server")
+    add("--log-level", type=str.lower, default="info", choices=("debug", "info", "warning", "error", "critical"))
+    add("--enable-log-requests", action="store_true", help="log each request, and at the debug level its body")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -136,10 +179,7 @@ def _parser() -> argparse.ArgumentParser:
     command("verify", _verify, "check each op against stock on the model's own weights", TEXT)
     bench = command("bench", _bench, "compare stock and optimized: text, error and speed", PROMPT)
     bench.add_argument("--tokens", type=_positive, default=100, help="how many to generate (default: %(default)s)")
-    # No flag starts with "+", so every argument is left to transformers' own parser.
-    serve = commands.add_parser("serve", help="start `transformers serve` on our ops", add_help=False, prefix_chars="+")
-    serve.add_argument("arguments", nargs="*")
-    serve.set_defaults(run=_serve)
+    _add_server_flags(command("serve", _serve, "answer OpenAI's clients over HTTP"))
     return parser
 
 

@@ -1,6 +1,5 @@
 import io
 import json
-import pickle
 import re
 import shutil
 
@@ -84,22 +83,16 @@ def test_flags_reach_from_pretrained(flags, expected, monkeypatch):
 
 
 @needs_server
-def test_invariant_reaches_the_servers_model_process(monkeypatch):
-    def start_process(model, loader, *_, **__):
-        pickle.loads(pickle.dumps(loader)).load_model_and_processor(model)
-
+def test_invariant_reaches_the_servers_model(monkeypatch):
     def from_pretrained(_, **arguments):
         given.update(arguments)
         raise SystemExit
 
     given = {}
-    monkeypatch.setattr(
-        "transformers.cli.serving.model_manager.EngineClient.start_process", staticmethod(start_process)
-    )
     monkeypatch.setattr(checkpoint, "from_pretrained", from_pretrained)
     with pytest.raises(SystemExit):
         main(["serve", "--invariant"])
-    assert given["invariant"] is True and given["device_map"] == "auto"
+    assert given["invariant"] is True
 
 
 def test_explain_on_a_bf16_checkpoint(tmp_path, capsys):

@@ -44,7 +44,7 @@ class Request(Sequence):
     scores: dict[int, Score] = field(default_factory=dict)  # By column.
     is_cancelled: bool = False  # Any thread may set this.
     is_finished: bool = False
-    error: BaseException | None = None
+    error: BaseException | None = None  # One that is submitted with an error fails with it.
 
 
 class _Scores(NamedTuple):
@@ -59,10 +59,10 @@ class _Scores(NamedTuple):
 
 
 class Requests(Loop):
-    """Other threads `submit`, and one thread runs `serve`."""
+    """Other threads `submit`, and one thread runs `serve`. That calls `after_step` once the next step is under way."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.scheduler = engine, engine.scheduler
+    def __init__(self, engine: Engine, after_step: Callable[[], None] = lambda: None) -> None:
+        self.engine, self.scheduler, self.after_step = engine, engine.scheduler, after_step
         self.inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
         self.held: dict[Request, None] = {}
         self.computed: list[Computed] = []
@@ -112,8 +112,8 @@ class Requests(Loop):
     def run(self) -> Tensor | None:
         while not self.inbox.empty():
             self._take_in(self.inbox.get())
-        for request in [each for each in self.held if each.is_cancelled]:
-            self._retire(request)
+        for request in [each for each in self.held if each.is_cancelled or each.error]:
+            self._retire(request, request.error)
         self.computed, logits = self.engine.run(self.chosen)
         return logits
 
@@ -221,3 +221,4 @@ class Requests(Loop):
                 self._fail_all(error)
             finally:
                 self.turn.release()
+            self.after_step()

@@ -49,7 +49,7 @@ def engine_for(steps: Steps, config: ContinuousBatchingConfig, keeps_prefixes: b
     )
 
 
-def _for_one_request(processor: Callable[[Tensor, Tensor], Tensor]) -> Processor:
+def for_one_request(processor: Callable[[Tensor, Tensor], Tensor]) -> Processor:
     return lambda tokens, scores: processor(torch.tensor([tokens], device=scores.device), scores[None])[0]
 
 
@@ -65,7 +65,7 @@ class Manager:
                 logger.warning(f"{type(each).__name__} is dropped, as `drop_unsupported_processors` asks")
                 processors.remove(each)
         others, sampling = split_warpers(processors)
-        self.processors = [*map(_for_one_request, others)]
+        self.processors = [*map(for_one_request, others)]
         self.sampling = (sampling or Sampling()) if generation_config.do_sample else GREEDY
         self.warmed_up, self.numbers = False, itertools.count()
         self.requests: dict[str, Request] = {}

@@ -20,10 +20,6 @@ class Sampling:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0  # As in transformers: it counts the prompt's tokens too.
 
-    @property
-    def steers(self) -> bool:
-        return bool(self.grammar or self.bias or self.frequency_penalty or self.presence_penalty)
-
 
 @dataclass(frozen=True)
 class Generation:
@@ -55,6 +51,11 @@ class Update(NamedTuple):
     cached_tokens: int = 0  # In the first update: how many of the prompt's tokens were not computed again.
 
 
+# What goes through the pipe between an HTTP process and the engine. Each stream has a number, and None cancels it.
+Orders = list[tuple[int, Generation | None]]
+News = dict[int, Update | Exception]
+
+
 class GrammarError(Exception):
     """The grammar allows no next token, or is too complex to follow."""
 
@@ -79,7 +80,7 @@ class Backend(Protocol):
     adapters: Sequence[str]  # The names that a request may give as `model`, beside the base model's.
 
     def submit(self, generation: Generation) -> TokenStream:
-        """Called on the event loop. Raises `Refusal` for anything that this backend cannot honour."""
+        """Called on the event loop."""
 
     @property
     def is_dead(self) -> bool: ...

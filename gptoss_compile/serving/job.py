@@ -86,7 +86,8 @@ def _generations(
         "cache_salt": body.cache_salt,
     }
     for given_prompt in prompts:
-        _check_ids(source, tokens := prompt.encode(backend.tokenizer, given_prompt, backend.context, source), backend)
+        tokens = prompt.encode(backend.tokenizer, given_prompt, backend.context, source, max_tokens > 0)
+        _check_ids(source, tokens, backend)
         limit = min(max_tokens, backend.context - len(tokens))
         least = min(min_tokens, limit)
         generations += [Generation(tokens, copy, limit, ends, asked.extras(), least, **shared) for copy in copies]

@@ -124,11 +124,12 @@ def _tokenize_up_to(tokenizer: Any, text: str, limit: int) -> list[int]:
     return tokens
 
 
-def encode(tokenizer: Any, given: str | list[int], context: int, source: str) -> list[int]:
+def encode(tokenizer: Any, given: str | list[int], context: int, source: str, answers: bool = True) -> list[int]:
+    """Unless the model `answers`, the prompt may fill the context."""
     if isinstance(given, str) and re.search("[\ud800-\udfff]", given):
         raise Refusal(source, "the text holds half of a surrogate pair")
     tokens = _tokenize_up_to(tokenizer, given, context) if isinstance(given, str) else given
-    if len(tokens) >= context:
+    if len(tokens) + answers > context:
         count = len(tokens) if len(tokens) < context + CUT_TOKENS else f"at least {len(tokens) - CUT_TOKENS}"
         reason = f"the prompt is too long: it has {count} tokens, and the context holds {context}"
         raise Refusal(source, reason, "context_length_exceeded")

@@ -1,106 +1,130 @@
-"""How one request chooses its tokens, in the model's process."""
+"""A request's own way to choose tokens, in the engine's terms."""
 
-import collections
 import functools
+from collections import Counter
 from typing import Any
 
 import torch
+import transformers
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
-from transformers.cli.serving.utils import logger
 
-from .backend import Sampling
-from .harmony import END_OF_TEXT, RETURN
+from ..engine import sampler
+from ..engine.requests import Processor
+from ..hf.generate_batch import for_one_request
+from ..ops.attention.table import NEVER
+from .backend import Generation, GrammarError, Sampling
+from .harmony import RETURN
+
+KEPT_GRAMMARS = 16
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Without waiting for the work that the device has been given."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-class Vocabulary:
-    """The tokens, as llguidance wants them. That takes a second to prepare, so requests share it."""
+class Grammars:
+    """Compiling one can take as long as many steps, so this is not for the engine's thread."""
 
-    def __init__(self, tokenizer: Any, size: int) -> None:
-        self.tokenizer, self.size = tokenizer, size
-        self.gives_up = tokenizer.convert_tokens_to_ids(END_OF_TEXT)  # No grammar allows it.
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        end = tokenizer.convert_tokens_to_ids(RETURN)
+        tokens = functools.cache(lambda: LLTokenizer(tokenizer.backend_tokenizer.to_str(), vocab_size, end))
+        self.compiled = functools.lru_cache(KEPT_GRAMMARS)(lambda grammar: LLMatcher(tokens(), grammar, log_level=0))
 
-    @functools.cached_property
-    def tokens(self) -> LLTokenizer:
-        end = self.tokenizer.convert_tokens_to_ids(RETURN)
-        return LLTokenizer(self.tokenizer.backend_tokenizer.to_str(), n_vocab=self.size, eos_token=end)
+    def matcher(self, grammar: str) -> LLMatcher:
+        return self.compiled(grammar).deep_copy()
 
 
-class Steering:
-    """A request's bias, penalties and grammar, which depend on the tokens that it has so far."""
+@functools.cache
+def _banned_by_byte(device: torch.device) -> Tensor:
+    """[256, 8]: the tokens that each byte of llguidance's mask rules out."""
+    return (torch.arange(256)[:, None] >> torch.arange(8) & 1 == 0).to(device)
 
-    def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
-        self.sampling, self.vocabulary = sampling, vocabulary
-        self.matcher = LLMatcher(vocabulary.tokens, sampling.grammar, log_level=0) if sampling.grammar else None
-        self.counts: collections.Counter[int] = collections.Counter()
-        self.length = 0
-        self.offsets: Tensor | None = None
+
+class GrammarMask:
+    def __init__(self, matcher: LLMatcher, prompt_length: int) -> None:
+        self.matcher, self.read = matcher, prompt_length
         self.bitmask, self.banned = b"", torch.empty(0)
 
-    def accept(self, token: int) -> None:
-        self.length += 1
-        self.counts[token] += 1
-        if self.offsets is not None:
-            first = self.counts[token] == 1
-            self.offsets[token].sub_(self.sampling.frequency_penalty + self.sampling.presence_penalty * first)
-        if self.matcher:
-            self.matcher.consume_token(token)
+    def __call__(self, tokens: list[int], scores: Tensor) -> Tensor:
+        self.matcher.consume_tokens(tokens[self.read :])
+        bitmask, self.read = self.matcher.compute_bitmask(), len(tokens)
+        if self.matcher.is_error():  # Its mask would now end the answer as if it were whole.
+            raise GrammarError(self.matcher.get_error())
+        if bitmask != self.bitmask:  # It stays the same through the reasoning, and through a string.
+            packed = _upload(torch.frombuffer(bytearray(bitmask), dtype=torch.uint8), scores.device)
+            self.bitmask, self.banned = bitmask, _banned_by_byte(scores.device)[packed.int()].view(-1)[: len(scores)]
+        return scores.masked_fill_(self.banned, -torch.inf)
 
-    def apply(self, scores: Tensor) -> None:
-        """In place, to the [V] scores of the next token."""
+
+class Offsets:
+    """`logit_bias`, and OpenAI's two penalties, which count only the answer's tokens."""
+
+    def __init__(self, sampling: Sampling, prompt_length: int) -> None:
+        self.sampling, self.read, self.counts = sampling, prompt_length, Counter[int]()
+        self.offsets: Tensor | None = None
+
+    def __call__(self, tokens: list[int], scores: Tensor) -> Tensor:
         sampling = self.sampling
-        if self.offsets is None and (sampling.bias or sampling.frequency_penalty or sampling.presence_penalty):
+        if self.offsets is None:
             offsets = torch.zeros(len(scores))
             offsets[list(sampling.bias)] = torch.tensor(list(sampling.bias.values()), dtype=offsets.dtype)
-            self.offsets = send(offsets, scores.device)
-        if self.offsets is not None:
-            scores += self.offsets
-        if self.matcher is None:
-            return
-        bitmask = self.matcher.compute_bitmask()
-        if self.matcher.is_error():  # Its mask would now end the answer as if it were whole.
-            logger.warning(f"A grammar failed: {self.matcher.get_error()}")
-            scores.fill_(-torch.inf)[self.vocabulary.gives_up].zero_()
-            return
-        if bitmask != self.bitmask:  # It stays the same through the reasoning, and through a string.
-            packed = send(torch.frombuffer(bytearray(bitmask), dtype=torch.uint8), scores.device)
-            bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=scores.device)
-            self.bitmask, self.banned = bitmask, (bits & 1).flatten()[: len(scores)] == 0
-        scores.masked_fill_(self.banned, -torch.inf)
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        """As a logits processor of `generate`, for one row."""
-        if self.offsets is not None or self.bitmask:  # Otherwise the last token is the prompt's.
-            self.accept(int(input_ids[0, -1]))
-        self.apply(scores[0])
-        return scores
+            self.offsets = _upload(offsets, scores.device)
+        for token in tokens[self.read :]:
+            self.counts[token] += 1
+            if penalty := sampling.frequency_penalty + sampling.presence_penalty * (self.counts[token] == 1):
+                self.offsets[token].sub_(penalty)
+        self.read = len(tokens)
+        return scores.add_(self.offsets)
 
 
-def _truncate(scores: Tensor, rows: list[Sampling]) -> None:
-    """Top-k and then top-p, in place. Tokens that tie with the last one kept are kept too."""
-    size = scores.shape[1]
-    counts = [min(row.top_k or size, size) for row in rows]
-    ranked = (scores.topk(max(counts)) if max(counts) < size else scores.sort(descending=True)).values
-    kth = ranked.gather(1, send(torch.tensor(counts)[:, None] - 1, scores.device))
-    masses = ranked.masked_fill(ranked < kth, -torch.inf).softmax(1).cumsum_(1)
-    top_p = torch.tensor([[row.top_p if row.top_p < 1 else torch.inf] for row in rows])
-    last = (masses < send(top_p, scores.device)).sum(1, keepdim=True).clamp_(max=ranked.shape[1] - 1)
-    scores.masked_fill_(scores < ranked.gather(1, last).maximum(kth), -torch.inf)
+class RepetitionPenalty:
+    """As transformers' own, which would need all the tokens on the device at each step."""
+
+    def __init__(self, penalty: float) -> None:
+        self.penalty, self.read = penalty, 0
+        self.seen: Tensor | None = None
+
+    def __call__(self, tokens: list[int], scores: Tensor) -> Tensor:
+        if self.seen is None:
+            self.seen = torch.zeros_like(scores, dtype=torch.bool)
+        self.seen.index_fill_(0, _upload(torch.tensor(tokens[self.read :]), scores.device), True)
+        self.read = len(tokens)
+        return torch.where(scores < 0, scores * self.penalty, scores / self.penalty).where(self.seen, scores)
 
 
-def draw(scores: Tensor, rows: list[Sampling], positions: list[int]) -> Tensor:
-    """A token for each row of [B, V] scores, which are overwritten. No temperature may be 0."""
-    scores /= send(torch.tensor([[row.temperature] for row in rows]), scores.device)
-    if any(row.top_k or row.top_p < 1 for row in rows):
-        _truncate(scores, rows)
-    noise = torch.empty_like(scores).exponential_()
-    for number, (row, position) in enumerate(zip(rows, positions, strict=True)):
-        if row.seed is not None:  # Its numbers depend neither on the other rows nor on the steps that it sat out.
-            generator = torch.Generator(scores.device).manual_seed(hash((row.seed, position)))
-            noise[number].exponential_(generator=generator)
-    return scores.softmax(1).div_(noise.clamp_(min=torch.finfo(noise.dtype).tiny)).argmax(1)
+class MinLength:
+    def __init__(self, length: int, ends: list[int]) -> None:
+        self.length, self.ends = length, torch.tensor(ends)
+
+    def __call__(self, tokens: list[int], scores: Tensor) -> Tensor:
+        if len(tokens) >= self.length:
+            return scores
+        if self.ends.device != scores.device:
+            self.ends = _upload(self.ends, scores.device)
+        return scores.index_fill_(0, self.ends, -torch.inf)
+
+
+def for_engine(generation: Generation, grammars: Grammars) -> tuple[list[Processor], sampler.Sampling]:
+    """The processors are in the order of transformers' `generate`."""
+    asked, extras, length = generation.sampling, generation.extras, len(generation.prompt)
+    processors: list[Processor] = []
+    if asked.repetition_penalty != 1:
+        processors.append(RepetitionPenalty(asked.repetition_penalty))
+    if size := extras.get("no_repeat_ngram_size"):
+        processors.append(for_one_request(transformers.NoRepeatNGramLogitsProcessor(size)))
+    if generation.min_tokens and generation.end_tokens:
+        processors.append(MinLength(length + generation.min_tokens, generation.end_tokens))
+    if asked.bias or asked.frequency_penalty or asked.presence_penalty:
+        processors.append(Offsets(asked, length))
+    if asked.grammar:
+        processors.append(GrammarMask(grammars.matcher(asked.grammar), length))
+    if not asked.temperature:
+        return processors, sampler.GREEDY
+    if extras.get("typical_p", 1) == 1:
+        return processors, sampler.Sampling(asked.temperature, asked.top_k or NEVER, asked.top_p, asked.min_p)
+    warpers = [transformers.TemperatureLogitsWarper(float(asked.temperature))]  # `typical_p` comes after all of these.
+    warpers += [transformers.TopKLogitsWarper(asked.top_k or NEVER), transformers.TopPLogitsWarper(asked.top_p)]
+    warpers += [transformers.MinPLogitsWarper(asked.min_p), transformers.TypicalLogitsWarper(extras["typical_p"])]
+    return [*processors, for_one_request(transformers.LogitsProcessorList(warpers))], sampler.Sampling()

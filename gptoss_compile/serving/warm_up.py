@@ -24,6 +24,8 @@ async def warm_up(service: Service, on_cuda: bool) -> None:
         (CompletionBody, {"prompt": " a" * length, "temperature": 0}) for length in (CUDA_LENGTHS if on_cuda else (2,))
     ]
     requests += [(ChatBody, {"messages": [{"role": "user", "content": "Hello"}]} | choice) for choice in CHOICES]
-    for kind, body in requests:
+    requests += [(CompletionBody, {"prompt": " a", "model": name, "logprobs": 1}) for name in service.models]
+    for number, (kind, body) in enumerate(requests):
+        fields = {"max_tokens": 4, "cache_salt": f"warm-up {number}"}  # So that each prompt is computed whole.
         with contextlib.suppress(Refusal):  # The context may be short, and there may be no chat template.
-            await service.respond(kind, json.dumps(body | {"max_tokens": 4}).encode())
+            await service.respond(kind, json.dumps(body | fields).encode())

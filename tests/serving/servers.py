@@ -36,7 +36,7 @@ class Server:
 
         self.folder, self.url, self.checkpoint = folder, url, checkpoint
         self.client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=120)
-        (self.model,) = (model.id for model in self.client.models.list())
+        self.model, *self.adapters = (model.id for model in self.client.models.list())
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
         self.when_ready = self.state()
 

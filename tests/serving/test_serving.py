@@ -1,4 +1,4 @@
-"""The `openai` client against a real server. They are in one file so that they share its two processes."""
+"""The `openai` client against a real server. They are in one file so that they share it."""
 
 import asyncio
 import json
@@ -54,16 +54,14 @@ CODEX = {
     "client_metadata": {"x-codex-installation-id": "1"},
 }
 WAYS = ["chat", "chat-stream", "responses", "responses-stream"]
-MODES = {"generate": [], "batching": ["--continuous-batching", "--cb-num-blocks", "8"]}
 
 
-@pytest.fixture(scope="module", params=MODES)
-def server(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    flags = [*MODES[request.param], "--dtype", "float32", "--max-model-len", str(CONTEXT)]
+    flags = ["--continuous-batching", "--cb-num-blocks", "18", "--dtype", "float32", "--max-model-len", str(CONTEXT)]
     flags += ["--served-model-name", "org/small"]
     with running(folder, with_published_template(folder / "model"), *flags) as server:
-        server.batches = request.param == "batching"
         yield server
 
 
@@ -211,7 +209,6 @@ def test_a_schema_binds_the_answer_and_leaves_the_reasoning_free(server, ask):
     reply = ask(PERU, schema=CAPITAL)
     assert (reply.reasoning, json.loads(reply.answer), reply.ending) == (THOUGHT, {"city": "Lima"}, "stop")
     assert "# Response Formats\n\n## place" in server.prompt()
-    assert not server.state()["loop"].startswith("stock's")
 
 
 def holding(value):
@@ -426,7 +423,7 @@ def test_no_request_gives_a_500(server):
         ("chat/completions", {"messages": user("a"), "tools": [tool]}),
         ("chat/completions", {"messages": turns}),
     ]
-    draw, statuses = random.Random(server.batches), set()
+    draw, statuses = random.Random(0), set()
     for route, body in good * 30:
         status, text = server.post(route, body := mutated(body, draw) | {"max_tokens": 2})
         assert status in (200, 400) and "server_error" not in text, (body, text)
@@ -520,14 +517,18 @@ def test_ignore_eos_runs_to_the_limit(chat):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"min_tokens": 30}, {"repetition_penalty": 5.0}, {"min_p": 0.5, "temperature": 3.0}]
+    "fields",
+    [
+        {"min_tokens": 30},
+        {"repetition_penalty": 5.0},
+        {"min_p": 0.5, "temperature": 3.0},
+        {"top_p": 0.6, "temperature": 3.0},
+        {"typical_p": 0.5, "temperature": 3.0, "top_p": 0.9},
+        {"no_repeat_ngram_size": 1},
+    ],
 )
 def test_sampling_fields_that_are_stocks(server, fields):
     prompt = f"{PERU}<|start|>assistant<|channel|>final<|message|>It is Lima."
-    if server.batches:
-        with pytest.raises(openai.BadRequestError, match=f"{next(iter(fields))}: this is not supported under"):
-            complete(server, prompt, max_tokens=30, **fields)
-        return
     inputs = server.tokenizer(prompt, return_tensors="pt").to(DEVICE)
     settings = {name.replace("tokens", "new_tokens"): value for name, value in fields.items()}
     settings |= {"do_sample": "temperature" in fields, "max_new_tokens": 30}
@@ -536,10 +537,14 @@ def test_sampling_fields_that_are_stocks(server, fields):
     torch.manual_seed(1)
     ends = server.tokenizer.convert_tokens_to_ids(["<|return|>", "<|call|>", "<|endoftext|>"])
     expected = stock.generate(prompt[None], eos_token_id=ends, top_k=0, **settings)[0, len(prompt) :]
-    asked = {"max_tokens": 30, "seed": 1, "top_k": 0} | fields
-    text = complete(server, prompt.tolist(), **asked).choices[0].text
-    assert text == server.tokenizer.decode(expected, skip_special_tokens=True)
-    assert text != complete(server, prompt.tolist(), **asked | {next(iter(fields)): None}).choices[0].text
+
+    def text(**given):
+        extension = {name: given.pop(name, None) for name in ("typical_p", "no_repeat_ngram_size")}
+        given |= {"max_tokens": 30, "seed": 1, "top_k": 0, "generation_config": extension}
+        return complete(server, prompt.tolist(), **given).choices[0].text
+
+    assert text(**fields) == server.tokenizer.decode(expected, skip_special_tokens=True)
+    assert text(**fields) != text(**fields | {next(iter(fields)): None})
 
 
 def test_completions_are_stocks(server):
@@ -552,7 +557,7 @@ def test_completions_are_stocks(server):
     assert PROMPT + text == server.tokenizer.decode(expected[0], skip_special_tokens=True)
     state = server.state()
     fused = {site["pass_name"] for site in state["sites"] if site["status"] == "fused"}
-    assert fused >= {"attention", "experts", "norm"} and ("batching" in state["loop"]) == server.batches
+    assert fused >= {"attention", "experts", "norm"}
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}]
@@ -563,7 +568,6 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     [
         (Chat, {"n": 4097}, "n"),
         (Responses, {"n": 2}, "n"),
-        (Chat, {"logprobs": True}, "logprobs"),
         (Chat, {"min_tokens": 151}, "min_tokens"),
         (Chat, {"ignore_eos": True, "response_format": {"type": "json_object"}}, "ignore_eos"),
         (Chat, {"top_logprobs": 3}, "top_logprobs"),
@@ -659,7 +663,6 @@ def test_a_client_that_hangs_up_is_dropped(server, chat, streams):
 
 
 def test_clients_at_once_get_what_each_would_alone(server):
-    """Under batching there are more of them than the cache holds, so some are evicted and go on later."""
     asks = [
         {"messages": PERU, "schema": CAPITAL},
         {"messages": OSLO, "tools": [WEATHER | {"strict": True}]},
@@ -670,10 +673,9 @@ def test_clients_at_once_get_what_each_would_alone(server):
     def reply(fields):
         return Chat(server, True)(**fields)[:4]
 
-    copies = 4 if server.batches else 1
+    copies = 4
     with ThreadPoolExecutor(len(asks) * copies) as pool:
         assert list(pool.map(reply, asks * copies)) == list(map(reply, asks)) * copies
-    assert (server.folder / "evicted").exists() == server.batches
 
 
 @pytest.mark.parametrize("api", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])

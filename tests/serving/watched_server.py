@@ -1,41 +1,50 @@
-"""`gptoss-compile`, whose model process leaves what it sees in the working folder as each request arrives."""
+"""`gptoss-compile`, whose engine leaves what it sees in the working folder as each request arrives."""
 
+import gc
 import json
 import sys
 from pathlib import Path
 
-import torch
-from transformers.cli.serving.utils import CBGenerateRunner, GenerateRunner
-from transformers.generation.continuous_batching import RequestState
-
 from gptoss_compile import report
 from gptoss_compile.cli import main
-from gptoss_compile.serving import batching
+from gptoss_compile.engine.requests import Request
+from gptoss_compile.engine.scheduler import Scheduler
+from gptoss_compile.serving import worker
+
+counts = {"tokens": 0, "preempted": 0}
 
 
-def watch(runner_type):
-    stock = runner_type.generate
-
-    def generate(runner, request_id, inputs, *rest):
-        Path("prompt.json").write_text(json.dumps(torch.as_tensor(inputs["input_ids"]).flatten().tolist()))
-        if Path("state.json").exists():  # A test asks for it by making the file.
-            counts = {"running": runner.state()[0], "tokens": runner.generated_tokens}
-            Path("state.json").write_text(json.dumps(report(runner.model).as_dict() | counts))
-        stock(runner, request_id, inputs, *rest)
-
-    runner_type.generate = generate
+def state_of(self):
+    scheduler, models = self.requests.scheduler, self.requests.engine.model
+    gc.collect()
+    held = {"running": len(scheduler), "pages": len(scheduler.cache.users), "held_pages": sum(scheduler.cache.users)}
+    objects = gc.get_objects()
+    held |= {"objects": len(objects), "requests": sum(type(each) is Request for each in objects)}
+    return report(models.base.model).as_dict() | counts | held
 
 
-def evict(state, stock=RequestState.create_equivalent_initial_request):
-    Path("evicted").touch()
-    return stock(state)
+def open_stream(self, pipe, number, asked, stock=worker.Worker._open):
+    Path("prompt.json").write_text(json.dumps(asked.prompt))
+    if Path("state.json").exists():  # A test asks for it by making the file.
+        with self.requests.gate, self.requests.turn:
+            Path("state.json").write_text(json.dumps(state_of(self)))
+    return stock(self, pipe, number, asked)
 
 
-RequestState.create_equivalent_initial_request = evict
-batching.FEW_STREAMS = 1  # So that any clients at once are paced as a crowd is.
-GenerateRunner.log_stats = lambda _: None  # It would reset the count of tokens.
-watch(GenerateRunner)
-watch(CBGenerateRunner)
+def counting(owner, method, name):
+    stock = getattr(owner, method)
+
+    def counted(*arguments):
+        counts[name] += 1
+        return stock(*arguments)
+
+    setattr(owner, method, counted)
+
+
+worker.Worker._open = open_stream
+worker.FEW_STREAMS = 1  # So that any clients at once are paced as a crowd is.
+counting(worker.Worker, "_listen", "tokens")
+counting(Scheduler, "_preempt", "preempted")
 
 if __name__ == "__main__":
     sys.exit(main())
