@@ -122,6 +122,11 @@ def with_axes(x: Tensor, dim: int, shape: Sequence[int]) -> Tensor:
     return x.reshape(-1, x.shape[-1]) if dim == 2 else x.reshape(*shape, x.shape[-1])
 
 
+@functools.cache
+def _class_reads(classes: frozenset[type]) -> Reads:
+    return Reads((), classes, ("forward", "__call__"))
+
+
 class CompiledModule:
     """What is known about one module. It lives on the module, and never follows the module into a copy."""
 
@@ -151,6 +156,8 @@ class CompiledModule:
         self.obstacle = user_code.inside(module, self.parts) or stock.unknown_implementation(module)
         if len(self.parts) < len(kind.parts):
             self.obstacle = "one of its modules is missing"
+        if self.obstacle:  # It may be a patch on a class, which will go again.
+            self.reads.append(_class_reads(frozenset(filter(None, map(user_code.known_class, named.values())))))
         weights = {f"{path}.{name}": x for path, each in named.items() for name, x in own_weights(each).items()}
         self.packed = [x for x in weights.values() if isinstance(x, Packed)]
         self.dtypes = {x.dtype for name, x in weights.items() if "lora_" not in name}

@@ -207,7 +207,7 @@ class Runner:
         """Of a module whose pre-hooks have left it, or its arguments, other than they were traced."""
         entered = self.entered.pop(place.path)
         cover_parts(self.plan.layers[place.index], self.state, place.bound.owner.path)
-        result = entered.after(entered.module.forward(*entered.args, **entered.kwargs))
+        result = entered.after(entered.forward(*entered.args, **entered.kwargs))
         return self._left(self._exit_of(place), result, None)
 
     def _enter(self, place: Place) -> Place:

@@ -29,7 +29,7 @@ class Entered:
         self.backward: BackwardHook | None = None
 
     def before(self) -> None:
-        module = self.module
+        module, self.forward = self.module, self.module.forward
         backward = module._get_backward_hooks()[0], module._get_backward_pre_hooks()
         for key, hook in [*module._forward_pre_hooks.items()]:
             if key not in module._forward_pre_hooks_with_kwargs:

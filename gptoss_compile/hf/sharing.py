@@ -14,6 +14,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssDecoderLayer
 
 from ..compile import kinds
 from ..compile.modules import compiled_of
+from ..compile.reads import StockCode
 from ..compile.tracing import Input
 from ..engine.batch import Batch, table_of, upload
 from ..engine.sequence import Numbers
@@ -28,6 +29,7 @@ from .recording import guard_gradient
 if TYPE_CHECKING:
     from .backbone import Backbone
 
+EMBEDDING = StockCode((torch.nn.Embedding, "forward"))
 LEAST_SHARE = 1 / 8  # Of the tokens. Saving fewer would not pay for the gathers.
 WORTH_A_GRAPH = {False: 512, True: 2048}  # Tokens saved that make up for a CUDA graph, without and with gradients.
 
@@ -94,6 +96,7 @@ def _require_alike(backbone: "Backbone", like: Tensor) -> None:
     require(
         not any(user_code.around(x) or user_code.inside(x) for x in (module.embed_tokens, module.norm)), "user code"
     )
+    EMBEDDING.check()
     angles = hidden._replace(width=backbone.kv_shape[1] // 2)
     for layer in backbone.layers:
         if not (type(layer) is GptOssDecoderLayer and (compiled := compiled_of(layer))) or user_code.around(layer):

@@ -22,6 +22,7 @@ from ..runtime.precompile import Shape, precompile
 from ..state import required_state
 from . import user_code
 from .backbone import Backbone, backbone_of
+from .sharing import EMBEDDING
 from .context import StepCall
 from .cover import stands_aside
 from .masks import masks_of
@@ -76,6 +77,7 @@ class Steps:
     def check_start(self) -> None:
         """Raises `Fallback` if user code runs before the first layer."""
         require(not any(user_code.GLOBAL_HOOKS), "there are global module hooks")
+        EMBEDDING.check()
         if not (self.ends and self.ends[0].holds()):
             modules, obstacle = [self.model, self.model.model, *self.model.model.embed_tokens.modules()], None
             try:
@@ -114,6 +116,7 @@ class Steps:
         runs = self._runs(backbone, Input(like.dtype, 3, like.shape[-1], like.device))
         for run in runs:
             require(run.fits_cache(backbone), "the layers do not match the config")
+            require(not any(piece.bound.drops_out for piece in run.pieces), "the model has dropout")
         return runs
 
     def version(self) -> Hashable:

@@ -50,7 +50,7 @@ def test_each_answer_is_the_one_made_alone_and_every_page_comes_back(seed, route
         logits = stock(torch.tensor([request.tokens], device=DEVICE)).logits[0, given - 1 : -1]
         assert logits.argmax(1).tolist() == request.tokens[given:]
     assert_every_page_is_back(cache)
-    assert sum(request.shared or 0 for request, _ in requests) and (preempted or FULL not in kinds)
+    assert sum(request.shared or 0 for request, _ in requests) and (preempted or len({*kinds}) == 1)
     assert keeps or not (cache.listed or loop.scheduler.prefixes.root.children)
 
 

@@ -97,7 +97,7 @@ def test_hooks_everywhere_trace_nothing_and_keep_the_ops(replays, no_grad):
     before, expected = report(both[0]).compiles, seeded(both[1], **inputs)
     hooks = [both[0].base_model.model.get_submodule(path).register_forward_hook(lambda *_: None) for path in PATHS]
     replays.clear()
-    assert torch.equal(seeded(both[0], **inputs), expected) and len(replays) > 18 * len(LAYER_PARTS)
+    assert torch.equal(seeded(both[0], **inputs), expected) and len(replays) == 18 * 9
     with counting_ops() as counts:
         both[0](**inputs)
     assert (counts["attention"], counts["experts"]) == (2, 2) and report(both[0]).compiles == before

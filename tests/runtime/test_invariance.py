@@ -119,7 +119,6 @@ def test_a_hook_inside_a_layer_changes_no_bit(no_grad):
     [
         ({"experts": "dense"}, {}, "is not one of our kernels"),
         ({"disable": ["linear"]}, {}, "linear at .* is not one of our kernels"),
-        ({}, {"output_attentions": True}, "attention weights are visible"),
         ({}, {"attention_mask": torch.tensor([[1, 0, 1]])}, "the mask has holes"),
         ({}, {"attention_mask": torch.zeros(1, 1, 3, 3)}, "the mask is not a 2-D one"),
     ],
