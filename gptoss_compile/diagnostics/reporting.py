@@ -125,7 +125,7 @@ def report(model: nn.Module) -> Report:
     return Report(
         sites=_sites(backbone, state, ran),
         kernels=implementation(backbone.device, backbone.dtype),
-        bytes_saved=sum(w.nbytes - w.blocks.nbytes - w.scales.nbytes for w in weights.packed_weights(backbone)),
+        bytes_saved=weights.bytes_saved(backbone),
         compiles=list(log.compiles.values()),
         loop=log.loop,
         notes=[*log.notes, *([where] if size else []), *in_python],

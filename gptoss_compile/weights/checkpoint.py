@@ -39,7 +39,7 @@ def base_and_adapter(source: Source, arguments: dict[str, Any]) -> tuple[Any, st
 
 
 def read_config(source: Source, **arguments: Any) -> GptOssConfig:
-    source, _ = base_and_adapter(source, arguments)
+    source = source if Path(source).is_file() else base_and_adapter(source, arguments)[0]
     folder = Path(source, arguments.get("subfolder") or "")
     if Path(source).is_dir() and not (folder / "config.json").exists():
         raise FileNotFoundError(f"{folder} is not a checkpoint: it has no config.json")

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ..ops import mxfp4
-from ..ops.packed import ENCODING, Expanded, Packed, become, bytes_held, pack, remember_encoding, trainable
+from ..ops.packed import ENCODING, Expanded, Packed, become, bytes_held, empty_like, pack, remember_encoding, trainable
 from ..passes.experts import WEIGHTS
 from .rounding import Quantizer
 from .sharding import as_whole, is_sliced, own_slice
@@ -41,6 +41,11 @@ def keys(backbone: nn.Module) -> set[str]:
 
 def packed_weights(backbone: nn.Module) -> list[Packed]:
     return [w for _, experts, name in _slots(backbone) if isinstance(w := getattr(experts, name), Packed)]
+
+
+def bytes_saved(backbone: nn.Module) -> int:
+    """A weight that trains under experts="qat" holds more than a dense one."""
+    return sum(weight.nbytes - bytes_held(weight) for weight in packed_weights(backbone))
 
 
 def converted(experts: Any, name: str, convert: Callable[[Tensor], Packed | None]) -> Packed | None:
@@ -141,6 +146,10 @@ def move(
     for weight in packed.values():
         with torch.no_grad():
             if (moved := convert(weight)) is not weight:
+                if weight.is_meta and not isinstance(moved, Packed) and moved.dtype == weight.dtype:  # `to_empty`
+                    moved = empty_like(moved)
+                    moved.scales.zero_()
+                    moved.shared.rounds = weight.shared.rounds
                 become(weight, moved)
     experts._parameters.update(dict.fromkeys(packed))
     try:

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 import shutil
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..ops import mxfp4
-from ..ops.packed import Packed, is_packed
+from ..ops.packed import OBSERVERS, Packed, is_packed
 from ..passes.experts import WEIGHTS
 from .experts import experts_of
 from .sharding import PARTS, UNROUNDED, as_whole
@@ -37,6 +38,7 @@ WEIGHT_FILE = re.compile(
     r"(?:pytorch_)?(?P<name>(?:adapter_)?model(?:\.(?!safetensors|bin)[^.]+?)?)(?:-\d{5}-of-\d{5})?\.(?:safetensors|bin)"
     r"(?P<index>\.index(?P<variant>\.[^.]+)?\.json)?"
 )
+_described: weakref.WeakSet[Any] = weakref.WeakSet()  # Backbones whose configs follow their weights.
 SIGNATURE = inspect.signature(PreTrainedModel.save_pretrained)
 
 
@@ -58,6 +60,14 @@ def _declare(config: Any, packed: Iterable[bool]) -> None:
 def describe(config: Any, model: nn.Module) -> None:
     """Make the config say which layers are packed. Without that, stock would load random experts in their place."""
     _declare(config, (all(is_packed(getattr(each, name)) for name in WEIGHTS) for each in experts_of(model)))
+    if isinstance(model, PreTrainedModel):
+        _described.add(model.base_model)
+
+
+@OBSERVERS.append
+def _describe_owners(changed: Tensor) -> None:
+    for backbone in [each for each in _described if any(weight is changed for weight in each.parameters())]:
+        describe(backbone.config, backbone)
 
 
 def published(state: dict[str, Tensor], resumable: bool = False) -> dict[str, Tensor]:

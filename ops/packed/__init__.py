@@ -17,6 +17,7 @@ NO_MEMORY = (
     'To expand them in the model, call gptoss_compile.optimize(model, experts="dense")'
 )
 ENCODING = "_mxfp4_encoding"  # On an expanded parameter, so that packing it again gives the checkpoint's bytes.
+OBSERVERS: list[Callable[[Tensor], None]] = []  # Called with a parameter that may have become packed, or dense.
 FIELDS = ("blocks", "scales", "experts", "shared", "route", "owner", "_is_param")
 # After `dense.data = packed`, torch would read from address 0. Its CUDA builds can give a storage an error to raise
 # instead. In its CPU builds `dense` inherits a dispatch key that has no kernels.
@@ -319,6 +320,8 @@ def become(tensor: Any, value: Tensor, dense_class: type = nn.Parameter) -> None
     for name, own in hooks.items():
         if own is not None:
             setattr(tensor, name, own)
+    for observer in OBSERVERS if is_parameter else ():
+        observer(tensor)
 
 
 def remember_encoding(dense: Tensor, blocks: Tensor, scales: Tensor) -> None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import launch, wait_for_previous
+from ..launch import gdc_wait, launch
 from ..mxfp4 import DITHER
 
 COLUMNS = 128
@@ -33,7 +33,8 @@ def round_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes one block of 32 inputs, for `COLUMNS` outputs of one expert."""
-    wait_for_previous(OVERLAP)
+    if OVERLAP:  # The next kernel must not start early: it may fetch these weights before it waits.
+        gdc_wait()
     block, expert = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64)
     column, byte = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, 16)[:, None]
     inside = column < n

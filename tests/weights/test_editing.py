@@ -127,8 +127,8 @@ READS = [
     "torch.stack([w[0], w[1]], 1)",
     "torch.cat([w[0], w[1]])",
     "w.to(torch.int8)",
-    "w.to(torch.float8_e4m3fn).float()",
-    "w.to(torch.float8_e5m2).to(torch.bfloat16).float()",
+    "w.clone().mul_(2**-6).to(torch.float8_e4m3fn).float() * 2**6",
+    "w.clone().mul_(2**-13).to(torch.float8_e5m2).bfloat16().float() * 2**13",
     "w.clone().mul_(2**-20).half().float() * 2**20",
     "w.clone().mul_(2**20).half().float().nan_to_num(posinf=1, neginf=-1)",
     "w.new_ones(2)",
@@ -315,3 +315,23 @@ def test_an_optimizer_made_before_the_experts_were_expanded_trains_them():
         optimizer.step()
     assert_same(model.state_dict(), stock.state_dict())
     assert type(weight) is nn.Parameter and len(hooked) == 1
+
+
+def test_a_model_on_the_meta_device_comes_back_packed():
+    model, stock = pair(num_hidden_layers=1)
+    model.to("meta").to_empty(device=DEVICE).load_state_dict(stock.state_dict())
+    weight, expected = (each.model.layers[0].mlp.experts.down_proj for each in (model, stock))
+    assert type(weight) is Packed and torch.equal(weight.dense(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+def test_one_layer_trains_dense_while_the_other_stays_packed():
+    both, ids = pair(), tokens(2, 9)
+    for model in both:
+        experts = model.requires_grad_(False).model.layers[1].mlp.experts.requires_grad_()
+        optimizer = torch.optim.AdamW(experts.parameters(), 0.01, eps=1e-3)
+        for _ in range(2):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+    assert_same(*([p * 1 for p in model.parameters()] for model in both))
+    assert [type(layer.mlp.experts.down_proj) is Packed for layer in both[0].model.layers] == [True, False]

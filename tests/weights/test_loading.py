@@ -163,6 +163,7 @@ def test_a_subfolder_and_the_config_of_any_model(sources, source, tmp_path):
     configs = [None, small_stock().config, from_pretrained(SMALL_MODEL).config, AutoConfig.from_pretrained(SMALL_MODEL)]
     for config in configs:
         assert torch.equal(from_pretrained(tmp_path, subfolder="inner", config=config).get_parameter(FIRST), expected)
+    assert from_pretrained(SMALL_MODEL, config=str(tmp_path / "inner/config.json")).config.num_hidden_layers == 4
 
 
 @pytest.mark.cpu_build

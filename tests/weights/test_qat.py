@@ -141,6 +141,7 @@ def test_frozen_weights_cost_only_their_packed_bytes():
     loss_of(model.train(), tokens(2, 9)).backward()
     optimizer.step()
     assert [bytes_held(weight) for weight in expert_weights(model)] == [*packed[:3], packed[3] + trained.nbytes]
+    assert report(model).bytes_saved == sum(weight.nbytes for weight in frozen) - sum(packed)
     assert all(weight.grad is None for weight in frozen) and not report(model).misses
 
 

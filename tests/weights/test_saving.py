@@ -241,6 +241,17 @@ def test_layers_that_differ_save_and_load_whole(names, tmp_path):
     assert [isinstance(p, Packed) for name, p in again.named_parameters() if name.endswith("_proj")] == [1, 1, 0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:gptoss_compile")
+def test_the_config_follows_a_write_and_a_cast():
+    model = packed_model()
+    before = (weight := PARTS["experts"](model).down_proj).data.clone()
+    weight.data += 0.01
+    assert model.config.to_dict()["quantization_config"]["modules_to_not_convert"][-1] == "model.layers.1.mlp"
+    weight.data = before
+    assert model.config.to_dict()["quantization_config"]["modules_to_not_convert"][-1] == "lm_head"
+    assert "mxfp4" not in model.to(torch.float8_e4m3fn).config.to_json_string()
+
+
 @pytest.mark.parametrize("size", ["100KB", "1GB"])
 def test_a_save_that_fails_leaves_the_old_checkpoint_whole(size, tmp_path, monkeypatch):
     packed_model().save_pretrained(tmp_path, max_shard_size="200KB")
