@@ -71,6 +71,16 @@ def active_mode() -> str:
     return ""
 
 
+def thread_state() -> tuple[object, ...]:
+    """It changes when a mode, autocast, gradients or a global hook is turned on or off."""
+    c = torch._C
+    casts = c._is_any_autocast_enabled() and [
+        (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")
+    ]
+    modes = c._len_torch_function_stack(), c._len_torch_dispatch_stack(), c._are_functorch_transforms_active()
+    return torch.is_grad_enabled(), casts, modes, forward_ad._current_level, any(user_code.GLOBAL_HOOKS)
+
+
 def is_watching_ops() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 

@@ -59,8 +59,8 @@ class Place:
             graph = self.bound.graph
             self.path, self.leaves, _ = graph.edges[self.edge]
             self.values = self._named(graph.values(self.edge, self.cuts))
-            self.entry = graph.place(self.path, False)
-            self.arguments = self._named(graph.values(self.entry, self.cuts, after=True))
+            self.names = [value.name for value in self.values]
+            self.arguments = self._named(graph.values(graph.place(self.path, False), self.cuts, after=True))
 
     def _named(self, values: list[Value]) -> list[Value]:
         return [Value(name_in(self.bound, x.name), name_in(self.bound, x.source), x.dim) for x in values]

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..compile import kinds
-from ..compile.guard import active_mode, autocast_dtype
-from ..compile.modules import Attend, BoundGraph, with_axes
+from ..compile.guard import active_mode, autocast_dtype, thread_state
+from ..compile.modules import BoundGraph, with_axes
 from ..compile.splitting import Cuts, Value
 from ..compile.tracing import Input
 from ..hf import hooks, user_code
@@ -24,10 +24,12 @@ from ..hf.masks import Mask
 from ..hf.parts import cover_parts
 from ..hf.recording import Recording, record
 from ..log import Fallback
-from ..runtime.cuda_graphs import MOST_NUMBERS, Buffer, Lease, bucket, can_replay
+from ..runtime.cuda_graphs import MOST_NUMBERS, Buffer, Lease, can_replay
 from ..state import State
-from .batch import Batch, pinned
 from .plan import BEFORE, COS, HIDDEN, KEYS, POSITIONS, QUERIES, SIN, Piece, Place, Plan, Run, Setting
+from .replay import Replay
+
+MOST_PAGES = MOST_NUMBERS // 2  # In the block table of a step that is replayed.
 
 
 def _are_like(new: Sequence[object], old: Sequence[Tensor]) -> bool:
@@ -52,19 +54,14 @@ class Runner:
         rotary: nn.Module | None = None,
         bound: BoundGraph | None = None,
     ) -> None:
-        self.plan, self.state, self.named, self.masks, self.rotary, self.bound = (
-            plan,
-            state,
-            named,
-            masks,
-            rotary,
-            bound,
-        )
+        self.plan, self.state, self.named, self.masks = plan, state, named, masks
+        self.rotary, self.bound = rotary, bound
         self.call: Call | None = masks[0].call if type(masks[0]) is Mask else None
         self.cache, self.lease = cache_of(named), Lease(state)
         self.values: dict[str, Any] = {}  # Tensors, or buffers that hold them.
         self.entered: dict[str, hooks.Entered] = {}
         self.attention: Attention | None = None  # The latest that is watched.
+        self.replay: Replay | None = None
         if rotary:
             self.values[POSITIONS] = named["position_ids"][..., None]
         else:
@@ -87,15 +84,19 @@ class Runner:
     def _begin(self, index: int) -> Place:
         """Before the first layer, or after user code has given a layer's result."""
         hidden, rotary = self.values[HIDDEN], self.rotary
-        self.like, self.shape, self.mode = hidden, tuple(hidden.shape[:2]), self._mode_now(hidden.device)
+        self.like, self.shape, self.mode, grad = (
+            hidden,
+            tuple(hidden.shape[:2]),
+            thread_state(),
+            torch.is_grad_enabled(),
+        )
+        self.may_replay = bool(self.call) and not grad and can_replay(self.shape[0] * self.shape[1])
         angles = Input(hidden.dtype, 3, len(rotary.inv_freq), hidden.device) if rotary else Input.of(self.values[COS])  # type: ignore[arg-type]
         recording = self.call.recording if self.call else Recording.now()
-        self.setting = Setting((Input.of(hidden), angles, angles), recording, *self.mode[:2], rotary, self.bound)
+        self.setting = Setting(
+            (Input.of(hidden), angles, angles), recording, grad, autocast_dtype(hidden.device), rotary, self.bound
+        )
         return self.plan.start(index, self.setting)
-
-    @staticmethod
-    def _mode_now(device: torch.device) -> tuple[bool, torch.dtype | None, bool]:
-        return torch.is_grad_enabled(), autocast_dtype(device), bool(active_mode()) or any(user_code.GLOBAL_HOOKS)
 
     def _attention(self, piece: Piece) -> Attention:
         named = self.named | {"attention_mask": self.masks[piece.index]}
@@ -103,50 +104,33 @@ class Runner:
         self.attention = attention if piece.is_watched else None
         return attention
 
-    def _batch_to_replay(self, run: Run) -> Batch | None:
-        call = self.call
-        if not (call and run.can_capture and not self.mode[0] and can_replay(self.shape[0] * self.shape[1])):
-            return None
-        if call.is_mask_read or not run.fits_cache(call.backbone, self.masks[0].kind if self.bound else None):
-            return None
-        batch = call.batch(self.cache, run.cache_indices, self.like)
-        return batch if batch and batch.block_table.size < MOST_NUMBERS // 2 else None
-
-    def _captured(self, run: Run, batch: Batch, size: int, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        assert self.call and self.lease.graphs
-        tables, windows = batch.split(self.lease.graphs.numbers, size), self.call.backbone.windows
-
-        def attend(piece: Piece) -> Attend:
-            index: Any = piece.attention.layer_idx
-            paged = batch.paged(tables, batch.length_in(size), index, windows[index])
-
-            def watched(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
-                values[QUERIES], values[KEYS] = q.transpose(1, 2), k.transpose(1, 2)
-                return paged(q, k, *rest)
-
-            return watched
-
-        run.compute(values, (1, size), attend)
-        return {name: values[name] for name in run.writes}
-
     def _seen(self, index: int, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         assert self.call
         q, k = (self._tensor(name).transpose(1, 2) for name in (QUERIES, KEYS))
         return q, k if self.cache is None else self.call.keys(index, k), sinks
 
-    def _replay(self, run: Run, batch: Batch) -> None:
-        assert self.call
-        graphs, size, values = self.lease.on(batch.device), bucket(len(batch.table)), self.values
-        graphs.load((batch.number, size), lambda: pinned(batch.numbers(size), batch.device))
-        key = run.identity, size, batch.length_in(size), batch.stores, batch.cache is None, self.call.backbone.windows
-        body = functools.partial(self._captured, run, batch, size)
-        values.update(graphs.run(key, body, {name: values[name] for name in run.reads}, self.shape, size))
-        if batch.cache:
-            self.call.advance(run.cache_indices)
+    def _replayed(self, run: Run) -> bool:
+        """Whether it could be."""
+        call: Any = self.call
+        if not (self.may_replay and run.can_capture) or call.is_mask_read:
+            return False
+        if self.replay is None or run.cache_indices:
+            if not run.fits_cache(call.backbone, self.masks[0].kind if self.bound else None):
+                return False
+            if (
+                not (batch := call.batch(self.cache, run.cache_indices, self.like))
+                or batch.block_table.size > MOST_PAGES
+            ):
+                return False
+            self.replay = self.replay or Replay(self.lease.on(batch.device), batch, self.shape, call.backbone.windows)
+        self.replay(run, self.values)
+        if run.cache_indices and self.cache is not None:
+            call.advance(run.cache_indices)
         if (piece := run.pieces[-1]).is_watched:
-            attention, module = self._attention(piece), piece.attention
-            seen = functools.partial(self._seen, attention.index, module.sinks)
-            attention.saw(seen, values[QUERIES].whole.shape[2], self.like.dtype, float(module.scaling))  # type: ignore[arg-type]
+            attention, heads = self._attention(piece), self.values[QUERIES].whole.shape[2]
+            seen = functools.partial(self._seen, attention.index, attention.module.sinks)
+            attention.saw(seen, heads, self.like.dtype, attention.module.scaling)
+        return True
 
     def _wait(self) -> None:
         """Only a replay leaves no trace, and so only that may run before it is known that the call is wanted."""
@@ -155,9 +139,7 @@ class Runner:
 
     def _execute(self, run: Run) -> None:
         given = self._tensor(HIDDEN) if run.records and self.setting.recording.layers else None
-        if batch := self._batch_to_replay(run):
-            self._replay(run, batch)
-        elif run.pieces or run.rotary:
+        if (run.writes or run.cache_indices) and not self._replayed(run):
             self._wait()
             values, keep = {name: self._tensor(name) for name in run.reads}, self.call and self.call.keep
             prunes = run.stop.index == len(self.plan.layers) and run.pieces[-1].segment.fused("last_layer")
@@ -166,7 +148,8 @@ class Runner:
             self.values.update({name: values[name] for name in run.writes if name in values})
             if self.call:
                 self.call.is_kept = prunes
-        self.state.log.ran.update(run.ran)
+        if run.ran:
+            self.state.log.ran.update(run.ran)
         for index, module, name in run.records:
             record(module, given, result := self._tensor(name))
             if index is not None:
@@ -179,7 +162,7 @@ class Runner:
 
     def _module(self, place: Place) -> nn.Module:
         layer = self.plan.layers[place.index]
-        return (layer.get_submodule if place.real else place.bound.owner.parts.get)(place.path) or layer  # type: ignore[operator]
+        return layer.get_submodule(place.path) if place.real else place.bound.owner.parts.get(place.path, layer)
 
     def _call_of(self, place: Place, values: Sequence[Value], has_kwargs: bool = True) -> hooks.Entered:
         """The module at this edge, with the arguments that stock would give it."""
@@ -207,13 +190,12 @@ class Runner:
         """Of a module whose pre-hooks have left it, or its arguments, other than they were traced."""
         entered = self.entered.pop(place.path)
         cover_parts(self.plan.layers[place.index], self.state, place.bound.owner.path)
-        result = entered.after(entered.forward(*entered.args, **entered.kwargs))
-        return self._left(self._exit_of(place), result, None)
+        return self._left_with(place, entered.after(entered.forward(*entered.args, **entered.kwargs)))
 
     def _enter(self, place: Place) -> Place:
         entered = self._call_of(place, place.values)
         if place.real:
-            return self._left(self._exit_of(place), entered.module(*entered.args, **entered.kwargs), None)
+            return self._left_with(place, entered.module(*entered.args, **entered.kwargs))
         args, kwargs, self.entered[place.path] = entered.args, dict(entered.kwargs), entered
         entered.before()
         others = dict(entered.kwargs)
@@ -222,44 +204,51 @@ class Runner:
             for x, named in ((args, kwargs), (entered.args, others))
         )
         is_same = others.keys() == kwargs.keys() and all(others[name] is kwargs[name] for name in kwargs)
-        if not (is_same and _are_like(new, old) and self._mode_now(self.like.device) == self.mode):
+        if not (is_same and _are_like(new, old) and thread_state() == self.mode):
             return self._call_forward(place)
-        self.values.update(zip((value.name for value in place.values), new, strict=False))
+        self.values.update(zip(place.names, new, strict=False))
         return place
 
     def _leave(self, place: Place) -> Place:
         results = self._tensors(place.values)
         if not (entered := self.entered.pop(place.path, None)):
-            if not (hooks.has_exit_hooks(module := self._module(place)) or module._forward_hooks):
-                return self._left(place, results if len(results) > 1 else results[0], results, False)
+            if not self._module(place)._forward_hooks:
+                return self._left(place, results, True)
             entered = self._call_of(place, place.arguments, False)
-        if place.path != kinds.ATTENTION_PATH:
-            return self._left(place, entered.after(results if len(results) > 1 else results[0]), results)
-        attention, self.attention = self.attention, None
-        weights = attention and attention.take_weights(self.setting.recording.attentions)
-        result = entered.after((results[0], weights))[0], None
-        del weights
-        if attention:
-            attention.settle()
-        return self._left(place, result, results)
+        if place.path == kinds.ATTENTION_PATH:
+            attention, self.attention = self.attention, None
+            result = entered.after(
+                (results[0], attention and attention.take_weights(self.setting.recording.attentions))
+            )[0]
+            if attention:
+                attention.settle()
+        else:
+            result = entered.after(given := results if len(results) > 1 else results[0])
+        if len(results) > 1:
+            return self._left(place, result, result is given or _are_like(result, results))
+        return self._left(place, (result,), result is results[0] or _are_like([result], results))
 
-    def _left(self, place: Place, result: Any, traced: Sequence[Tensor] | None, is_whole: bool = True) -> Place:
-        """Go on with a module's result. `traced` is what the graph gave for it."""
-        if place.path == kinds.ATTENTION_PATH and is_whole:
-            result = result[0]
-        results = result if len(place.values) > 1 else (result,)
-        self.values.update(zip((value.name for value in place.values), results, strict=True))
-        fits = traced is not None and _are_like(results, traced) and self._mode_now(self.like.device) == self.mode
+    def _left_with(self, place: Place, result: Any) -> Place:
+        """After the module that begins at `place` was really run."""
+        place = self._exit_of(place)
+        results = result[:1] if place.path == kinds.ATTENTION_PATH else result if len(place.values) > 1 else (result,)
+        return self._left(place, results, False)
+
+    def _left(self, place: Place, results: Sequence[Any], fit: bool) -> Place:
+        """Go on with a module's results. They `fit` if they are like those that were traced."""
+        self.values.update(zip(place.names, results, strict=True))
+        fit = fit and thread_state() == self.mode
         if place.path:
-            return place if fits else self._as_real(place)
-        self._gave(place.index, result)
+            return place if fit else self._as_real(place)
+        self._gave(place.index, results[0])
         return (
-            self.plan.start(place.index + 1, self.setting) if fits and not place.real else self._resume(place.index + 1)
+            self.plan.start(place.index + 1, self.setting) if fit and not place.real else self._resume(place.index + 1)
         )
 
     def _call_layer(self, index: int) -> None:
         hidden, kwargs = self._tensor(HIDDEN), self._kwargs(index)
         self._wait()
+        self.replay = None
         self.lease.close()  # No value is left in a buffer, so the layer's own forward can have them.
         self.values[HIDDEN] = self._gave(index, self.plan.layers[index](hidden, **kwargs))
 
@@ -268,7 +257,9 @@ class Runner:
         for index in range(first, len(self.plan.layers)):
             with contextlib.suppress(Fallback):
                 hidden, *_ = inputs_of(self._kwargs(index) | {"hidden_states": self.values[HIDDEN]})
-                if not self._mode_now(hidden.device)[2] and (not self.call or hidden.shape[:2] == self.call.shape):
+                if not (active_mode() or any(user_code.GLOBAL_HOOKS)) and (
+                    not self.call or hidden.shape[:2] == self.call.shape
+                ):
                     return self._begin(index)
             self._call_layer(index)
         return Place(len(self.plan.layers))

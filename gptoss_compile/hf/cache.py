@@ -88,24 +88,26 @@ class PagedSliding(Paged, DynamicSlidingWindowLayer):
     record_past = _releasing("record_past").getter(lambda self: vars(self).get("record_past", False))
 
 
-PAGED: dict[type, type[Paged]] = {kind.stock: kind for kind in (Paged, PagedSliding)}
+VIEWS = (Paged, PagedSliding)
+PAGED: dict[type, type[Paged]] = {kind.stock: kind for kind in VIEWS}
 
 
 def is_uneven(cache: object, layers: int) -> bool:
     """As after evicting keys or skipping a layer. Layers past the model's last may be empty."""
-    lengths = [int(layer.get_seq_length()) for layer in cache.layers] if isinstance(cache, DynamicCache) else []
+    if not isinstance(cache, DynamicCache):
+        return False
+    lengths = [x.length if type(x) in VIEWS else int(x.get_seq_length()) for x in cache.layers]
     return len({*lengths[:layers], *filter(None, lengths[layers:])}) > 1
 
 
 def are_views(layers: Row[Any], indices: Row[int], rows: Rows, length: int, order: list[int] | None = None) -> bool:
-    wanted = rows, length, order
-    return all(
-        isinstance(x := layers[index], Paged)
-        and (x.rows, x.length, x.order) == wanted
-        and x.index == index
-        and "update" not in vars(x)
-        for index in indices
-    )
+    for index in indices:
+        own = layers[index].__dict__  # A layer that is released loses these.
+        if own.get("rows") is not rows or own["length"] != length or own["order"] != order or own["index"] != index:
+            return False
+        if "update" in own:
+            return False
+    return True
 
 
 def _records(layer: DynamicLayer) -> bool:
@@ -143,10 +145,11 @@ def show(layer: Any, rows: Rows, index: int) -> None:
 
 def _kept_rows(layers: list[Any], layout: Layout, count: int, past: int) -> Rows | None:
     """The rows that the layers are views of, if they can stay. They are forked and cropped as the views were."""
-    if not (view := next((layer for layer in layers if isinstance(layer, Paged)), None)):
+    inside = [index for index, layer in enumerate(layers) if type(layer) in VIEWS]
+    if not inside:
         return None
-    rows, order, outside = view.rows, view.order, [n for n, layer in enumerate(layers) if not isinstance(layer, Paged)]
-    cache, inside = rows.cache, [index for index in range(len(layers)) if index not in outside]
+    rows, order, outside = layers[inside[0]].rows, layers[inside[0]].order, sorted({*range(len(layers))} - {*inside})
+    cache = rows.cache
     if (
         cache.layout != layout
         or len(order or rows.sequences) != count

@@ -60,7 +60,8 @@ def cover_end(module: nn.Module | None, state: State, path: str, kind: type) -> 
 
 def _kind_of(module: nn.Module) -> kinds.Kind:
     """peft makes a subclass while it parametrizes a weight."""
-    return next((kind for each, kind in KINDS.items() if isinstance(adapters.base_of(module), each)), kinds.HEAD)
+    classes = type(adapters.base_of(module)).__mro__
+    return KINDS.get(classes[0]) or next((KINDS[each] for each in classes if each in KINDS), kinds.HEAD)
 
 
 def _fused(module: nn.Module, compiled: CompiledModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

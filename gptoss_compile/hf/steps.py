@@ -22,12 +22,12 @@ from ..runtime.precompile import Shape, precompile
 from ..state import required_state
 from . import user_code
 from .backbone import Backbone, backbone_of
-from .sharing import EMBEDDING
 from .context import StepCall
 from .cover import stands_aside
 from .masks import masks_of
 from .parts import cover_end
 from .recording import Recording, is_recording
+from .sharing import EMBEDDING
 
 CHUNK = 8192  # Tokens in a step. More would be little faster.
 NOT_RECORDED = dict.fromkeys(("output_hidden_states", "output_attentions", "output_router_logits"), False)

@@ -6,7 +6,7 @@ import gc
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -146,29 +146,39 @@ class CudaGraphCache:
         if results:
             torch._foreach_copy_([buffer.whole for buffer in entry.results.values()], [*results.values()])
 
-    def _entry(self, key: Hashable, body: Body, inputs: Mapping[str, Tensor | Buffer], size: int) -> _Entry:
-        """A key is captured when it comes for the second time, so that what never repeats costs nothing."""
-        if (entry := self.entries.get(key)) is None:
-            entry = self.entries[key] = _Entry({name: self._input(name, x, size) for name, x in inputs.items()})
-            if len(self.entries) > MOST_GRAPHS:
-                self.entries.popitem(last=False)
-        elif entry.results and not (entry.replay or entry.has_failed):
-            try:
-                entry.replay = self.capture(functools.partial(self._compute, body, entry))
-            except RuntimeError as error:
-                entry.has_failed = True
-                self.log.warn_once(f"a call runs without a CUDA graph, since its capture failed: {first_line(error)}")
-        self.entries.move_to_end(key)
+    def _new_entry(
+        self, key: Hashable, inputs: Mapping[str, Tensor | Buffer], names: Iterable[str], size: int
+    ) -> _Entry:
+        entry = self.entries[key] = _Entry({name: self._input(name, inputs[name], size) for name in names})
+        if len(self.entries) > MOST_GRAPHS:
+            self.entries.popitem(last=False)
         return entry
 
-    def run(
-        self, key: Hashable, body: Body, inputs: Mapping[str, Tensor | Buffer], shape: Sequence[int], size: int
-    ) -> dict[str, Buffer]:
-        """`body` of the inputs, which hold rows of this shape, filled with zeros to `size` tokens.
+    def _capture(self, body: Body, entry: _Entry) -> None:
+        try:
+            entry.replay = self.capture(functools.partial(self._compute, body, entry))
+        except RuntimeError as error:
+            entry.has_failed = True
+            self.log.warn_once(f"a call runs without a CUDA graph, since its capture failed: {first_line(error)}")
 
-        `key` stands for all else that it reads.
+    def run(
+        self,
+        key: Hashable,
+        body: Body,
+        inputs: Mapping[str, Tensor | Buffer],
+        shape: Sequence[int],
+        size: int,
+        names: Sequence[str] = (),
+    ) -> dict[str, Buffer]:
+        """`body` of the inputs with these `names`, or of all. They hold rows of this shape, and zeros fill up `size`.
+
+        `key` stands for all else that it reads. It is captured when it comes for the second time, so that what never
+        repeats costs nothing.
         """
-        entry, targets, sources = self._entry(key, body, inputs, size), [], []
+        entry, targets, sources = self.entries.get(key) or self._new_entry(key, inputs, names or inputs, size), [], []
+        self.entries.move_to_end(key)
+        if entry.results and not (entry.replay or entry.has_failed):
+            self._capture(body, entry)
         for name, buffer in entry.inputs.items():
             if (x := inputs[name]) is not buffer:
                 targets.append(buffer.holding(shape).part)

@@ -1,0 +1,41 @@
+"""The runs of one forward as CUDA graphs."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from ..compile.modules import Attend
+from ..runtime.cuda_graphs import Buffer, CudaGraphCache, bucket
+from .batch import Batch, pinned
+from .plan import KEYS, QUERIES, Piece, Run
+
+
+class Replay:
+    def __init__(
+        self, graphs: CudaGraphCache, batch: Batch, shape: tuple[int, ...], windows: tuple[int | None, ...]
+    ) -> None:
+        self.graphs, self.batch, self.shape, self.windows = graphs, batch, shape, windows
+        self.size = size = bucket(len(batch.table))
+        self.form = repr((size, batch.length_in(size), batch.stores, batch.cache is None, windows))
+        graphs.load((batch.number, size), lambda: pinned(batch.numbers(size), batch.device))
+
+    def _body(self, run: Run, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        batch, tables = self.batch, self.batch.split(self.graphs.numbers, self.size)
+
+        def attend(piece: Piece) -> Attend:
+            index: Any = piece.attention.layer_idx
+            paged = batch.paged(tables, batch.length_in(self.size), index, self.windows[index])
+
+            def watched(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+                values[QUERIES], values[KEYS] = q.transpose(1, 2), k.transpose(1, 2)
+                return paged(q, k, *rest)
+
+            return watched
+
+        run.compute(values, (1, self.size), attend)
+        return {name: values[name] for name in run.writes}
+
+    def __call__(self, run: Run, values: dict[str, Tensor | Buffer]) -> None:
+        body = functools.partial(self._body, run)
+        values.update(self.graphs.run((run.identity, self.form), body, values, self.shape, self.size, run.reads))
