@@ -8,11 +8,12 @@ import tempfile
 import peft
 import pytest
 import torch
-from transformers import DynamicCache
+from patches import PATCHES
+from transformers import DynamicCache, GenerationConfig
 
 from gptoss_compile import from_pretrained, optimize, report, restore
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
-from helpers import EXPERT_WEIGHTS, Collector, assert_same, assert_same_cache, padded, pair, seeded, tokens
+from helpers import DEVICE, EXPERT_WEIGHTS, Collector, assert_same, assert_same_cache, padded, pair, seeded, tokens
 
 
 class World:
@@ -20,12 +21,14 @@ class World:
 
     def __init__(self, model):
         self.model, self.undo, self.adapters, self.cache = model, [], 0, None
+        self.config = model.config
 
     def prompts(self, draw):
-        return padded(*(draw.choice([2, 7, 19]) for _ in range(draw.choice([1, 2]))))
+        inputs = padded(*(draw.choice([2, 7, 19]) for _ in range(draw.choice([1, 2]))))
+        return {name: x.repeat(2, 1) for name, x in inputs.items()} if draw.random() < 0.3 else inputs
 
-    def part(self, draw):
-        return draw.choice(self.model.model.layers).get_submodule(draw.choice(["", "", "mlp", "self_attn.o_proj"]))
+    def part(self, draw, paths=("", "", "mlp", "self_attn.o_proj")):
+        return draw.choice(self.model.model.layers).get_submodule(draw.choice(paths))
 
     def forward(self, draw):
         inputs = self.prompts(draw)
@@ -83,7 +86,42 @@ class World:
         def steer(module, args, output, strength=draw.random()):  # noqa: B008
             (output[0] if isinstance(output, tuple) else output)[:, -1] += strength
 
-        self.undo.append(self.part(draw).register_forward_hook(steer).remove)
+        paths = "", "mlp", "self_attn", "self_attn.k_proj", "input_layernorm"
+        self.undo.append(self.part(draw, paths).register_forward_hook(steer).remove)
+
+    def patch(self, draw):
+        """Patches are for the whole process, so this one lasts for one check."""
+        with PATCHES[draw.choice(sorted(PATCHES))]():
+            return draw.choice([self.forward, self.generate])(draw)
+
+    def scale(self, draw):
+        """By a tensor, which is then changed in place."""
+        attention = draw.choice(self.model.model.layers).self_attn
+        scalings = getattr(attention.v_proj, "scaling", {})
+        for name, scaling in scalings.items():
+            scalings[name] = scaling.mul_(1.5) if torch.is_tensor(scaling) else torch.tensor(scaling)
+            self.undo.append(lambda name=name: scalings.update({name: float(scalings[name])}))
+
+    def configure(self, draw):
+        self.config.sliding_window, self.cache = draw.choice([3, 8, 20]), None
+
+    def shallow_copy(self, draw):
+        short = copy.copy(self.model.model)
+        short._modules = short._modules | {"layers": short.layers[:2]}
+        return short(**self.prompts(draw))[0]
+
+    def batch(self, draw):
+        """Stock's answers are those of `generate`. A hook that steers the last token would tell the two apart."""
+        self.unhook()
+        start, settings = tokens(1, 40)[0].tolist(), {"max_new_tokens": 5, "eos_token_id": 1}
+        prompts = [start[: draw.choice([3, 20, 40])] + tokens(1, 2)[0].tolist() for _ in range(3)]
+        if hasattr(self.model.model, "_gptoss_compile"):
+            return [
+                x.generated_tokens for x in self.model.generate_batch(prompts, GenerationConfig(**settings)).values()
+            ]
+        return [
+            self.model.generate(torch.tensor([x], device=DEVICE), **settings)[0, len(x) :].tolist() for x in prompts
+        ]
 
     def wrap(self, draw):
         module = self.part(draw)
@@ -115,18 +153,29 @@ class World:
         elif ours and not self.adapters:
             with tempfile.TemporaryDirectory() as folder:
                 self.model.save_pretrained(folder)
+                self.model.config.save_pretrained(folder)
                 self.model = from_pretrained(folder, device_map=self.model.device)
+        self.config = self.model.config
 
 
 CHECKS = [World.forward, World.generate, World.own_loop]
 CHANGES = [World.edit, World.edit_experts, World.hook, World.wrap, World.unhook, World.adapt, World.crop]
+OTHERS = [
+    World.save_and_reload,
+    World.train,
+    World.patch,
+    World.scale,
+    World.configure,
+    World.shallow_copy,
+    World.batch,
+]
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_random_actions(seed, route, no_grad):
     chance, worlds = random.Random(seed), [World(model) for model in pair(num_hidden_layers=3)]
-    actions = CHECKS * 6 + CHANGES * 2 + [World.save_and_reload, World.train] * 2
+    actions = CHECKS * 5 + CHANGES * 2 + OTHERS * 2
     chance.shuffle(actions)
     for action in (*actions, *CHECKS):
         key, results = chance.randrange(1 << 30), []
