@@ -8,12 +8,12 @@ import tempfile
 import peft
 import pytest
 import torch
-from patches import PATCHES
 from transformers import DynamicCache, GenerationConfig
 
 from gptoss_compile import from_pretrained, optimize, report, restore
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import DEVICE, EXPERT_WEIGHTS, Collector, assert_same, assert_same_cache, padded, pair, seeded, tokens
+from patches import PATCHES
 
 
 class World:

@@ -5,6 +5,7 @@ Dynamo's guards would do that in a millisecond, which is too long to spend on ea
 
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,7 +25,9 @@ class Guard:
     """Over these modules but not their children, over the hooks on `hooked`, and over what their code `reads`."""
 
     def __init__(self, modules: Sequence[nn.Module], hooked: Iterable[nn.Module], reads: Iterable[Reads] = ()) -> None:
-        dicts = [own for each in modules for own in (vars(each), each._modules, each._parameters, each._buffers)]
+        dicts: list[dict[Any, Any]] = [
+            own for each in modules for own in (vars(each), each._modules, each._parameters, each._buffers)
+        ]
         dicts += [module._forward_hooks_always_called for module in modules]
         dicts += [vars(config) for module in modules if (config := real_config(module))]
         dicts += [hooks for module in hooked for hooks in user_code.hooks_of(module)]

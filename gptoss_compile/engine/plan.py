@@ -76,7 +76,8 @@ def name_in(bound: BoundGraph, name: str) -> str:
     return names.get(name, name)
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Piece:
     """One layer's part of a run."""
 
     index: int

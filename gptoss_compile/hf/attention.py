@@ -128,7 +128,8 @@ class Attention:
 
     def __init__(self, module: Any, named: Mapping[str, Any], invariant: bool, watched: bool = False) -> None:
         self.module, self.named, self.invariant, self.watched = module, named, invariant, watched
-        self.mask, self.cache, self.index = named.get("attention_mask"), cache_of(named), module.layer_idx
+        self.mask: Any = named.get("attention_mask")
+        self.cache, self.index = cache_of(named), module.layer_idx
         self.weights: Tensor | None = None
         self.source: _Source | None = None
 

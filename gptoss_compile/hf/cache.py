@@ -50,7 +50,7 @@ class Paged(DynamicLayer):
     is_initialized = _releasing("is_initialized").getter(lambda self: self.length > 0)
 
     def release(self) -> DynamicLayer:
-        own, length, sequences = vars(self), self.length, self.rows.sequences
+        own, length, sequences = self.__dict__, self.length, self.rows.sequences
         first = max(length - own["sliding_window"] + 1, 0) if self.is_sliding else 0
         sequences = sequences if self.order is None else [sequences[row] for row in self.order]
         first = first if self.recorded is None else self.recorded
@@ -175,7 +175,7 @@ def _kept_rows(layers: list[Any], layout: Layout, count: int, past: int) -> Rows
     return rows
 
 
-def layers_of(cache: object, layout: Layout) -> list[Any]:
+def layers_of(cache: Any, layout: Layout) -> list[Any]:
     """Raises `Fallback` unless it is a plain `DynamicCache`."""
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         raise Fallback("the cache is no plain DynamicCache")

@@ -29,7 +29,6 @@ from .patching import Method, replacement
 from .steps import Steps
 
 MOST_REQUESTS = 1024  # In a step.
-PER_REQUEST = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
 
 
 def engine_for(steps: Steps, config: ContinuousBatchingConfig, keeps_prefixes: bool = False) -> Engine:
@@ -181,11 +180,10 @@ class Manager:
 
     def _sampling(self, given: dict[str, Any]) -> Sampling:
         for name, value in given.items():
-            if name not in PER_REQUEST:
-                raise ValueError(f"a request takes {', '.join(PER_REQUEST)}, and not {name}")
-            if not isinstance(value, PER_REQUEST[name] | int) or not 0 <= value <= (
-                1 if name.endswith("_p") else NEVER
-            ):
+            if name not in Sampling._fields:
+                raise ValueError(f"a request takes {', '.join(Sampling._fields)}, and not {name}")
+            is_number = isinstance(value, int) or (isinstance(value, float) and name != "top_k")
+            if not (is_number and 0 <= value <= (1 if name.endswith("_p") else NEVER)):
                 raise ValueError(f"{name} cannot be {value!r}")
         sampling = self.sampling._replace(**given) if self.sampling.temperature else GREEDY
         return sampling._replace(top_k=sampling.top_k or NEVER)

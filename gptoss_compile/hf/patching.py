@@ -70,7 +70,8 @@ def beneath(owner: object, name: str) -> Method | None:
 
 
 def _install(owner: object, key: str) -> None:
-    vars(owner)[key.partition(".")[2]] = MethodType(_method(type(owner), key), owner)
+    kind: Any = type(owner)
+    vars(owner)[key.partition(".")[2]] = MethodType(_method(kind, key), owner)
 
 
 def patch(owner: object, *keys: str) -> None:
@@ -113,7 +114,7 @@ def _reduce(owner: nn.Module, stock: Method, protocol: int) -> tuple[object, ...
 @replacement("module._replicate_for_data_parallel")
 def _replicate(owner: nn.Module, stock: Method) -> nn.Module:
     replica = stock()
-    vars(replica).update(
+    replica.__dict__.update(
         {name: MethodType(x.__func__, replica) for name, x in vars(owner).items() if is_ours(owner, x)}
     )
     return replica

@@ -105,7 +105,7 @@ class CudaGraphCache:
         # A capture begins by taking a few bytes. If that failed, freeing the graph would abort the process.
         torch.empty(1, device=self.device)
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self.pool and self.pool.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(self.pool.pool() if self.pool else None, capture_error_mode="thread_local")
         try:
             body()
         finally:

@@ -5,11 +5,11 @@ import copy
 
 import pytest
 import torch
-from patches import PATCHES, changing, halved
 from torch.nn import functional as F
 
 from gptoss_compile import NotFusedError, optimize, report
 from helpers import DEVICE, assert_same, assert_same_logits, padded, pair, seeded, stock_model, tokens, with_lora
+from patches import PATCHES, changing, halved
 
 pytestmark = pytest.mark.filterwarnings("ignore:gptoss_compile")
 
