@@ -36,7 +36,8 @@ MEMBERS = {  # Of a module or a class.
     "torch.ops.aten": "_foreach_lerp_ _foreach_zero_ _grouped_mm _to_copy",
     "torch.overrides": "_get_current_function_mode_stack",
     "torch.utils._device": "DeviceContext",
-    "torch.utils._python_dispatch": "_disable_current_modes _get_current_dispatch_mode_stack return_and_correct_aliasing",
+    "torch.utils._python_dispatch": """_disable_current_modes _get_current_dispatch_mode_stack
+        return_and_correct_aliasing""",
     "torch.utils._pytree": "tree_leaves tree_map_only",
     "transformers.modeling_utils": "_get_resolved_checkpoint_files",
     "transformers.utils.output_capturing": "_active_collector",

@@ -116,7 +116,10 @@ def _padded_call(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Ca
     """None where the masks are the caller's or stock's to make. Bad input is left to stock too."""
     module, cache, padding, ids = backbone.module, cache_of(named), named.get("attention_mask"), named.get("input_ids")
     tokens = named.get("inputs_embeds") if ids is None else ids
-    if not isinstance(tokens, Tensor) or tokens.dim() != 2 + (ids is None) or not tokens.numel() or tokens.is_meta:
+    if not isinstance(tokens, Tensor) or tokens.dim() != 2 + (ids is None) or not tokens.numel():
+        return None
+    like = tokens if ids is None else next(module.embed_tokens.parameters(), None)
+    if like is None or like.is_meta:
         return None
     shape = tokens.shape[0], tokens.shape[1]
     if padding is not None and not (type(padding) is Tensor and padding.dim() == 2 and len(padding) == shape[0]):
@@ -142,7 +145,6 @@ def _padded_call(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Ca
     call: Any = PaddedCall(backbone, shape, cache, padding, positions if packs else None)
     if backbone.invariant and positions is None and padding is not None:
         named["position_ids"] = ((padding != 0).cumsum(1) - 1).clamp(min=0)[:, call.past :]  # As `generate` does.
-    like = next(module.embed_tokens.parameters()) if ids is not None else tokens
     is_cached = not torch.is_grad_enabled() and bool(cache is not None or use_cache)
     if shape[0] > 1 and type(cache) in (DynamicCache, type(None)) and (shared := shared_call(call, named, like)):
         positions = named.get("position_ids")

@@ -57,10 +57,11 @@ def guard_gradient(logits: Tensor, result: Tensor | None) -> Tensor:
         refuse_if((x := held()) is not None and (x.retains_grad or len(x._backward_hooks or ()) > 1))
 
     def trace(gradient: Tensor) -> Tensor:
-        """If anything still holds it when the backward ends, `autograd.grad` is about to return it."""
-        check(gradient)
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: refuse_if(gradient._use_count() > 1))
-        return gradient.clone()
+        """If anything still holds either when the backward ends, `autograd.grad` is about to return it."""
+        check(own := gradient.clone())
+        engine = torch.autograd.Variable._execution_engine
+        engine.queue_callback(lambda: refuse_if(gradient._use_count() > 1 or own._use_count() > 1))
+        return own
 
     result.register_hook(check)
     given.register_hook(trace)

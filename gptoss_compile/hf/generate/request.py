@@ -86,8 +86,10 @@ def read(model: Any, input_ids: Tensor, config: Any, synced: bool, arguments: di
     require(batch and width > past and width in widths, "the mask, prompt and cache differ in length")
     require(real[:, -1].all() and (real[:, 1:] >= real[:, :-1]).all(), "the padding is not all on the left")
     tokens = input_ids.cpu().long().numpy()[:, past - width :] if embeddings is None else None
-    vocabulary = model.get_input_embeddings().num_embeddings
-    if tokens is not None and (tokens.min() < 0 or tokens.max() >= vocabulary):
+    embedding = model.get_input_embeddings()
+    vocabulary = getattr(embedding, "num_embeddings", model.config.vocab_size)
+    is_plain = type(embedding) is torch.nn.Embedding and not user_code.around(embedding)
+    if is_plain and tokens is not None and (tokens.min() < 0 or tokens.max() >= vocabulary):
         raise IndexError(f"token ids must be from 0 to {vocabulary - 1}, not {tokens.min()} to {tokens.max()}")
     pad = config._pad_token_tensor
     require(batch == 1 or pad is None or 0 <= int(pad) < vocabulary, "the padding token is not in the vocabulary")
