@@ -56,7 +56,7 @@ class Steps:
 
     def check_masks(self) -> None:
         """Raises `Fallback` unless the model can take our masks, and keep its keys in pages."""
-        backbone, model = self.backbone, self.model
+        backbone, inner = self.backbone, self.model.model
         require(not stands_aside(), "the stock code was asked for")
         require(not (mode := active_mode()), mode)
         require(not is_recording(), "it was called from a forward that records its layers' outputs")
@@ -64,7 +64,7 @@ class Steps:
         require(backbone.is_stack, "the layers and their types differ in number")
         require(backbone.is_causal, "the model is not causal")
         require(is_plain_attention(backbone.implementation or None), "another attention implementation was set")
-        require(not (model.training and model.is_gradient_checkpointing), "gradient checkpointing turns the cache off")
+        require(not (inner.training and inner.gradient_checkpointing), "gradient checkpointing turns the cache off")
 
     def _check_start(self) -> None:
         model, inner = self.model, self.model.model

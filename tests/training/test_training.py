@@ -144,7 +144,11 @@ def test_gradients_of_router_logits(how, route):
 
     assert_same(*map(router_gradients, both))
     both[0].gradient_checkpointing_enable({"use_reentrant": False})
-    with pytest.raises(RuntimeError, match="gradient of router logits") if route == "replayed" else contextlib.nullcontext():
+    with (
+        pytest.raises(RuntimeError, match="gradient of router logits")
+        if route == "replayed"
+        else contextlib.nullcontext()
+    ):
         assert_same(*map(router_gradients, both))
 
 
