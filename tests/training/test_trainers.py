@@ -13,6 +13,7 @@ from examples import examples, run
 import gptoss_compile
 from gptoss_compile import from_pretrained, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
+from gptoss_compile.hf import sharing
 from helpers import DEVICE, assert_same, compiles, counting_ops, small_stock
 
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
@@ -169,3 +170,15 @@ def test_grpo():
     assert compiles(fused.model) == 1
     torch.testing.assert_close(curve(fused, "grad_norm"), curve(plain, "grad_norm"), rtol=1e-2, atol=0)
     assert said[:3] == said[3:] and report(fused.model).loop.startswith("the fast loop")
+
+
+def test_trls_groups_and_pairs_are_shared(monkeypatch):
+    monkeypatch.setattr(sharing, "WORTH_A_GRAPH", {False: 0, True: 0})
+    data = datasets.Dataset.from_dict({"prompt": TEXTS[1::4], "chosen": [" is"] * 4, "rejected": [" if not"] * 4})
+    settings, adapters = BRIEF | {"max_steps": 1, "per_device_train_batch_size": 4}, peft.LoraConfig(**ATTENTION)
+    config = trl.GRPOConfig(num_generations=4, max_completion_length=4, **settings)
+    for trainer in (
+        trl.GRPOTrainer(ours(), lambda completions, **_: [*map(len, completions)], config, data, peft_config=adapters),
+        trl.DPOTrainer(ours(), None, trl.DPOConfig(**settings), train_dataset=data, peft_config=adapters),
+    ):
+        assert report(trained(trainer).model).shared_tokens > 60
