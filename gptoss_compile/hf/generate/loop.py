@@ -38,7 +38,7 @@ class Generation(Loop):
         self.steps, self.answer, self.processors = steps, answer, processors
         request, config = answer.request, answer.config
         self.calls_back, self.tokens = processors.calls_back or answer.calls_back, answer.sequences
-        is_seen = is_callers(request.cache) or bool(config.return_dict_in_generate)
+        is_seen = is_callers(request.cache) or bool(config.return_dict_in_generate or request.past)
         # A row that has ended gets the padding token, if there is one. It may leave unless its logits or keys are seen.
         self.retires = answer.pad is not None and not (is_seen or processors.calls_back)
         self.rows: Scheduled | Called
