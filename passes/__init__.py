@@ -10,10 +10,13 @@ from .. import ops as ops  # Registers them.
 from .attention import Attention
 from .experts import Experts
 from .fusion import Outcome, Pass, warn_off
+from .fusion import PatternPass as PatternPass
 from .graph import normalize, scopes
 from .last_layer import LastLayer
 from .loss import Loss
+from .matcher import Miss as Miss
 from .norm import Norm
+from .pattern import Pattern as Pattern
 from .projections import Linear, MergedQkv
 from .residual import Residual
 from .rope import Rope
@@ -49,6 +52,15 @@ def _run(rewriter: Pass, module: GraphModule) -> list[Outcome]:
         return [Outcome(rewriter.name, "", "declined", reason)]
 
 
+def _unless_taken(outcome: Outcome, earlier: list[Outcome]) -> Outcome:
+    """It is no miss that a user's pass has left no stock code at a site."""
+    ours = {each.name for each in PASSES}
+    takers = [o.pass_name for o in earlier if (o.module, o.status) == (outcome.module, "fused")]
+    if outcome.status == "declined" and (taker := next((name for name in takers if name not in ours), None)):
+        return Outcome(outcome.pass_name, outcome.module, "skipped", f"the {taker} pass took it")
+    return outcome
+
+
 def run(
     module: GraphModule, passes: Sequence[Pass], disable: Collection[str] = (), observe: Observer = lambda *_: None
 ) -> list[Outcome]:
@@ -59,7 +71,8 @@ def run(
     observe("stock", module)
     for rewriter in passes:
         off = rewriter.name in disable
-        outcomes += _at_every_site(rewriter, module, "skipped", DISABLED) if off else _run(rewriter, module)
+        found = _at_every_site(rewriter, module, "skipped", DISABLED) if off else _run(rewriter, module)
+        outcomes += [_unless_taken(outcome, outcomes) for outcome in found]
         observe(rewriter.name, module)
     for scope in scopes(module):
         scope.module.recompile()

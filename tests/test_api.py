@@ -142,7 +142,7 @@ def test_a_deleted_model_is_freed():
 def test_an_optimized_model_may_be_compiled_again():
     model, stock = pair(num_hidden_layers=1)
     assert_same_logits(torch.compile(model, backend="eager"), stock, input_ids=tokens(2, 9))
-    assert [each.graph for each in report(model).compiles] == ["layer", "norm"]
+    assert [each.graph for each in report(model).compiles] == ["layer", "norm", "head"]
 
 
 def test_the_ops_survive_export():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from ..hf import adapters, patching, user_code
 from ..hf.views import real_config, view_of
@@ -71,7 +72,7 @@ def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
 def _described(value: object) -> object:
     if isinstance(value, Tensor):
         context = value.__tensor_flatten__() if hasattr(value, "__tensor_flatten__") else ""
-        subclass = "" if type(value) in (Tensor, nn.Parameter) else type(value).__name__
+        subclass = "" if type(value) in (Tensor, nn.Parameter, FakeTensor) else type(value).__name__
         return f"{value.dtype} {list(value.shape)} on {value.device} {subclass} {context}".strip()
     if isinstance(value, list | tuple | dict):
         return tuple(map(_described, value.items() if isinstance(value, dict) else value))

@@ -57,3 +57,4 @@ EXPERTS = Kind("experts", "layers.0.mlp.experts", _plain)
 NORM = Kind("norm", "norm", _plain)
 HEAD = Kind("head", "lm_head", _plain)
 LOSS = Kind("loss", "lm_head", _loss, passes=LOSS_PASSES)
+BY_NAME = {kind.name: kind for kind in (LAYER, ATTENTION, MLP, ROUTER, EXPERTS, NORM, HEAD, LOSS)}

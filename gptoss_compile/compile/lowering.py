@@ -19,7 +19,7 @@ from .splitting import StockGraph
 ops = torch.ops.gptoss
 FLAGGED = (ops._linear, ops._qkv_rope, ops._route, ops._norm_route, ops._experts)  # Each ends with `invariant`.
 ROW_BY_ROW = {  # Their results for one token cannot depend on another's.
-    *("_rms_norm", "add_rms_norm", "_rope", "call", "add", "columns", "getitem", "output"),
+    *("_rms_norm", "add_rms_norm", "_rope", "__call__", "add", "columns", "getitem", "output"),
     *("view", "reshape", "transpose", "contiguous", "flatten", "unflatten"),
 }
 
@@ -37,9 +37,10 @@ def _hand_over_attention(graph: Graph, attend: Node) -> None:
         is_direct = (k.args, v.args) == ((update, 0), (update, 1)) and attention.kwargs["bias"].op == "placeholder"
         require(is_direct, "something comes between attention and its cache or mask")
         replaced = {*attention.args[:3], k, v, update} - {q}
-        attention.target, attention.kwargs = operator.call, {}
-        attention.args = attend, q, *update.args, *attention.args[3:5]
-        erase(replaced)
+        with graph.inserting_before(attention):  # torch 2.11's Dynamo could not follow `operator.call`.
+            call = graph.call_method("__call__", (attend, q, *update.args, *attention.args[3:5]))
+        attention.replace_all_uses_with(call, propagate_meta=True)
+        erase({*replaced, attention})
 
 
 def _make_invariant(graph: Graph, inputs: Sequence[Node]) -> None:

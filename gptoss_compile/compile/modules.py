@@ -78,11 +78,8 @@ class BoundGraph:
 
     def segment(self, start: int, stop: int, cuts: Cuts) -> tuple[Segment, list[Outcome]]:
         """With its outcomes, under this module's path. Raises `Fallback`."""
-        segment, prefix = self.trace.segment(start, stop, cuts), len(self.trace.kind.path)
-        outcomes = [replace(each, module=self.owner.path + each.module[prefix:]) for each in segment.outcomes]
-        if self.owner.state.options.strict:
-            refuse_misses(outcomes)
-        return segment, outcomes
+        segment = self.trace.segment(start, stop, cuts)
+        return segment, self.owner.own(self.trace.kind, segment.outcomes)
 
     def run(
         self,
@@ -138,11 +135,19 @@ class CompiledModule:
         self.reads: list[Reads] = []
         self.obstacle, self.packed, self.dtypes = "", list[Tensor](), set[torch.dtype]()
         self.plan: Plan | None = None  # For a layer that is called by itself.
+        self.watched: tuple[Guard, object] | None = None  # For the guards of someone else's `torch.compile`.
 
     def __reduce__(self) -> tuple[object, ...]:
         from .. import _revive
 
         return _revive, ("compiled", self.state, self.path)
+
+    def own(self, kind: Kind, outcomes: list[Outcome]) -> list[Outcome]:
+        """A shared graph's outcomes, under this module's path."""
+        outcomes = [replace(each, module=self.path + each.module[len(kind.path) :]) for each in outcomes]
+        if self.state.options.strict:
+            refuse_misses(outcomes)
+        return outcomes
 
     def _new_guard(self, module: nn.Module) -> Guard:
         """Hooks on the module itself and on its `parts` are not watched here: they change no trace."""

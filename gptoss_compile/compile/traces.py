@@ -55,7 +55,7 @@ class Trace:
 
     def __init__(self, kind: Kind, module: nn.Module, mode: Mode, options: Options, registered: list[str]) -> None:
         self.kind, self.mode, self.options, self.number, self.seconds = kind, mode, options, next(_numbers), 0.0
-        self.segments: dict[tuple[int, int, Cuts], Segment | str] = {}
+        self.segments: dict[tuple[int, int, Cuts, tuple[passes.Pass, ...]], Segment | str] = {}
         self.graph: StockGraph | None = None
         self.obstacle, started = "", time.perf_counter()
         classes = {type(each) for each in canonical_copy(module).modules()}
@@ -101,11 +101,11 @@ class Trace:
         pairs = zip(outcomes, not_exact, strict=True)
         return module, [replace(o, status="declined", reason=NOT_EXACT) if odd else o for o, odd in pairs], writes
 
-    def _segment(self, start: int, stop: int, cuts: Cuts) -> Segment:
+    def _segment(self, start: int, stop: int, cuts: Cuts, ours: tuple[passes.Pass, ...]) -> Segment:
         assert self.graph is not None
         options, is_whole = self.options, stop - start == len(self.graph.edges) - 1
         dump = Dump(self.kind.name + ("" if is_whole else " segment"), options.dump_dir)
-        module, outcomes, writes = self.rewritten(start, stop, cuts, (*options.passes, *self.kind.passes), dump.observe)
+        module, outcomes, writes = self.rewritten(start, stop, cuts, (*options.passes, *ours), dump.observe)
         dump.finish(outcomes)
         unfused = [o.reason for o in outcomes if o.pass_name == "attention" and o.status != "fused"]
         require(not unfused, "".join(unfused[:1]))
@@ -113,9 +113,9 @@ class Trace:
         lowered, reads, attends = lowering.lower(module, self.graph, invariant)
         return Segment(lowered.forward, reads, writes, outcomes, attends, next(_numbers))
 
-    def segment(self, start: int, stop: int, cuts: Cuts) -> Segment:
-        """Raises `Fallback`."""
-        if (key := (start, stop, cuts)) not in self.segments:
+    def segment(self, start: int, stop: int, cuts: Cuts, ours: tuple[passes.Pass, ...] | None = None) -> Segment:
+        """After the user's passes and `ours`, which are by default all for its kind. Raises `Fallback`."""
+        if (key := (start, stop, cuts, ours or self.kind.passes)) not in self.segments:
             started = time.perf_counter()
             try:
                 self.segments[key] = self._segment(*key)

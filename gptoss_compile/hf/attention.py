@@ -32,6 +32,14 @@ def cache_of(named: Mapping[str, Any]) -> Any:
     return named.get("past_key_values") if cache is None else cache
 
 
+def updated(named: Mapping[str, Any], index: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """All the keys and values, once a layer that was called with these arguments has stored its new ones."""
+    if (cache := cache_of(named)) is None:
+        return k, v
+    extra = {name: value for name, value in named.items() if name not in ARGUMENTS}
+    return cache.update(k, v, index, **({"kwargs": extra} if CACHE_ARGUMENT == "cache" else {}))
+
+
 def inputs_of(named: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     """The hidden states, cos and sin. Raises `Fallback` unless they and the mask have shapes that kernels trust."""
     hidden, angles, mask = named.get("hidden_states"), named.get("position_embeddings"), named.get("attention_mask")
@@ -134,11 +142,9 @@ class Attention:
         self.source: _Source | None = None
 
     def _update(self, *new: Tensor) -> tuple[Tensor, ...]:
-        call, cached = call_of(self.mask), new
-        if self.cache is not None:
-            extra = {name: value for name, value in self.named.items() if name not in ARGUMENTS}
-            given = map(call.for_cache, new) if call else new
-            cached = self.cache.update(*given, self.index, **({"kwargs": extra} if CACHE_ARGUMENT == "cache" else {}))
+        call = call_of(self.mask)
+        given = map(call.for_cache, new) if call and self.cache is not None else new
+        cached = updated(self.named, self.index, *given)
         return tuple(map(call.for_attention, cached, new)) if call else cached
 
     def _over_pages(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, scale: float) -> Tensor | None:

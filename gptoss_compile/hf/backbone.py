@@ -16,6 +16,7 @@ from ..compile.canonical import COMPILED
 from ..compile.guard import Guard, active_mode
 from ..compile.modules import CompiledModule
 from ..compile.reads import Reads, StockCode
+from ..compile.traced import decided
 from ..engine.kv_cache import Layout
 from ..engine.plan import Plan
 from ..engine.runner import Runner
@@ -24,7 +25,7 @@ from ..passes.stock import MASK_BUILDER, is_plain_attention
 from ..runtime.precompile import precompile
 from ..state import Kept, State, state_of
 from ..weights import experts as weights
-from . import behaviour, patching, user_code
+from . import behaviour, patching, traced, user_code
 from .attention import are_plain, cache_of
 from .cache import is_uneven
 from .context import Call, PaddedCall
@@ -50,6 +51,28 @@ HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 gate = contextvars.ContextVar[Callable[[], None] | None]("gate", default=None)
 
 
+def _check(code: StockCode, reads: list[Reads]) -> None:
+    try:
+        code.check()
+    finally:
+        reads += [code.reads] if code.reads else []
+
+
+def _obstacle(module: Any, reads: list[Reads]) -> str:
+    """Why our masks cannot stand for stock's, or ""."""
+    try:
+        require(type(module).forward is GptOssModel.forward, "the backbone's forward is not one that we know")
+        _check(LOOP, reads)
+        _check(MASKS, reads)
+        require(set(module.config.layer_types) <= set(behaviour.LAYER_KINDS), "the model has layers of an unknown type")
+        with as_stock():
+            code = GptOssModel.forward, *(getattr(gpt_oss, name) for name in MASK_FUNCTIONS)
+            require(behaviour.is_known(*code), "the backbone's forward is not one that we know")
+    except Fallback as reason:
+        return str(reason)
+    return ""
+
+
 class Backbone:
     """What is known about a backbone, for as long as its `guard` holds. A config is slow to read."""
 
@@ -66,35 +89,15 @@ class Backbone:
         self.is_causal = getattr(config, "is_causal", True)
         self.is_stack = 0 < len(self.layers) <= min(len(self.kinds), config.num_hidden_layers)
         self.reads: list[Reads] = []
-        self.obstacle, self.rotary = self._obstacle(), self._plain_rotary()
+        self.obstacle, self.rotary = _obstacle(module, self.reads), self._plain_rotary()
         self.plan = Plan(self.layers, self.reads)
         self.guard = Guard([module, module.layers, module.rotary_emb], [module.rotary_emb], self.reads)
-
-    def _check(self, code: StockCode) -> None:
-        try:
-            code.check()
-        finally:
-            self.reads += [code.reads] if code.reads else []
-
-    def _obstacle(self) -> str:
-        """Why our masks cannot stand for stock's, or ""."""
-        try:
-            require(type(self.module).forward is GptOssModel.forward, "the backbone's forward is not one that we know")
-            self._check(LOOP)
-            self._check(MASKS)
-            require(set(self.kinds) <= set(behaviour.LAYER_KINDS), "the model has layers of an unknown type")
-            with as_stock():
-                code = GptOssModel.forward, *(getattr(gpt_oss, name) for name in MASK_FUNCTIONS)
-                require(behaviour.is_known(*code), "the backbone's forward is not one that we know")
-        except Fallback as reason:
-            return str(reason)
-        return ""
 
     def _plain_rotary(self) -> nn.Module | None:
         """The module for the angles, if a CUDA graph can replay it."""
         rotary = self.module.rotary_emb
         with contextlib.suppress(Fallback):
-            self._check(ROTARY)
+            _check(ROTARY, self.reads)
             if not (user_code.around(rotary) or user_code.inside(rotary)):
                 return None if "dynamic" in rotary.rope_type or rotary.rope_type == "longrope" else rotary
         return None
@@ -207,8 +210,39 @@ def _forward(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Any:
         call.finish()
 
 
+def _mask_readers(module: Any) -> tuple[object, ...]:
+    """Why user code may be handed a layer's mask, or "". Then all else that `_takes_ranges` depends on."""
+    found = ["there are global module hooks"] if any(user_code.GLOBAL_HOOKS) else []
+    for layer in module.layers:
+        for each in (layer, getattr(layer, "self_attn", layer)):
+            is_known = COMPILED in vars(each) and user_code.known_class(each) and not user_code.wrapper_of(each)
+            if not is_known or each._forward_hooks_with_kwargs or each._forward_pre_hooks_with_kwargs:
+                found.append("user code is handed them")
+    return "".join(found[:1]), id(state_of(module)), *map(user_code.has_hooks, module.children())
+
+
+def _takes_ranges(module: Any, _: object, reads: list[Reads]) -> bool:
+    """Under someone else's trace, whether `traced.Ranges` can stand for stock's masks."""
+    if (state := state_of(module)) is None:
+        return False
+    with state.log.call():  # `report` then tells of this trace.
+        cover_layers(module.layers, state)
+    if module.training and torch.is_grad_enabled() and weights.trains_around_frozen(module):
+        state.log.warn_once(FROZEN)
+    if reason := _obstacle(module, reads) or _mask_readers(module)[0]:
+        state.log.warn_once(f"{STOCK_MASKS} {reason}")
+    return not reason
+
+
 @replacement("backbone.forward")
 def forward(module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() and len(args) <= len(ARGUMENTS):
+        named = dict(**dict(zip(ARGUMENTS, args, strict=False)), **kwargs)
+        traced.release(cache_of(named))
+        if decided(module, _mask_readers, _takes_ranges) and patching.is_inherited(module, stock):
+            named["attention_mask"] = traced.masks_for(module, named)
+            named = traced.embedded(module, named)
+        return stock(**named)
     if stands_aside() or (state := state_of(module)) is None or len(args) > len(ARGUMENTS):
         return stock(*args, **kwargs)
     if state.options.invariant and (mode := active_mode()):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssDecoderLayer
 
-from ..compile import kinds, traced
+from ..compile import kinds
 from ..compile.modules import BoundGraph, CompiledModule
 from ..compile.tracing import Input
 from ..engine.plan import Plan
@@ -21,7 +21,7 @@ from ..passes.graph import plain_path
 from ..passes.stock import CACHE_ARGUMENT
 from ..runtime import training
 from ..state import State
-from . import hooks, user_code
+from . import hooks, traced, user_code
 from .attention import cache_of, inputs_of
 from .cover import compiled_to_run, cover, require_plain
 from .masks import Mask, call_of
@@ -61,11 +61,14 @@ def _run(layer: Any, compiled: CompiledModule, bound: BoundGraph, named: dict[st
         return Runner(compiled.plan, compiled.state, named, [mask], bound=bound)(hidden)
 
 
+def _checkpoints(layer: Any) -> bool:
+    return layer.gradient_checkpointing and layer.training and CHECKPOINTS_IN_FORWARD and torch.is_grad_enabled()
+
+
 def _fused(layer: Any, compiled: CompiledModule, named: dict[str, Any]) -> Tensor:
     inputs, mask = inputs_of(named), named.get("attention_mask")
     bound = compiled.bind(kinds.LAYER, layer, tuple(map(Input.of, inputs)))
-    checkpoints = layer.gradient_checkpointing and layer.training and CHECKPOINTS_IN_FORWARD and torch.is_grad_enabled()
-    if checkpoints:
+    if checkpoints := _checkpoints(layer):
         named |= dict.fromkeys({CACHE_ARGUMENT, "past_key_values"} & named.keys())
     if torch.is_grad_enabled() and call_of(mask) and cache_of(named) is None and not _has_hooks_inside(compiled):
         with contextlib.suppress(Fallback):
@@ -77,10 +80,8 @@ def _fused(layer: Any, compiled: CompiledModule, named: dict[str, Any]) -> Tenso
     return run(named, inputs[0])
 
 
-@replacement("layer.forward")
-def forward(layer: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return traced.layer_forward(layer, stock, dict(zip(ARGUMENTS, args, strict=False), **kwargs))
+@torch.compiler.disable
+def _forward(layer: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     if compiled := compiled_to_run(layer):
         if type(mask := kwargs.get("attention_mask")) is Mask:
             kwargs["attention_mask"] = mask.as_first_seen_by(layer)
@@ -91,3 +92,13 @@ def forward(layer: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
             compiled.runs_as_python(str(reason), exact=True)
             cover_parts(layer, compiled.state, compiled.path)
     return stock(*args, **kwargs)
+
+
+@replacement("layer.forward")
+def forward(layer: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    if not traced.serves(kwargs.get("attention_mask")):
+        return _forward(layer, stock, *args, **kwargs)
+    named = dict(zip(ARGUMENTS, args, strict=False), **kwargs)
+    checkpoints = _checkpoints(layer)
+    result = traced.layer_result(layer, stock, named, layer._gradient_checkpointing_func if checkpoints else None)
+    return stock(*args, **kwargs) if result is None else result

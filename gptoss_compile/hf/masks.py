@@ -10,10 +10,7 @@ from .lazy import Lazy
 
 
 def _values(call: Call, kind: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    mask, keys = call.masking(kind, device), call.key_count(kind)
-    q = torch.empty(call.shape[0], 1, call.shape[1], 0, dtype=dtype, device=device)
-    visible = mask.visible(*mask.ranges(q, q.new_empty(0, 0, keys)), 0, keys)
-    return torch.where(visible, q.new_zeros(()), torch.finfo(dtype).min)
+    return call.masking(kind, device).dense((call.shape[0], 1, call.shape[1], call.key_count(kind)), dtype, device)
 
 
 class Mask(Lazy):

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
@@ -10,8 +11,8 @@ from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from ..compile import kinds
 from ..compile.guard import active_mode
-from ..compile.modules import CompiledModule
-from ..compile.reads import StockCode
+from ..compile.modules import CompiledModule, compiled_of
+from ..compile.reads import Reads, StockCode
 from ..compile.tracing import Input
 from ..log import Fallback, NotFusedError, require
 from ..passes import DISABLED, pattern
@@ -20,7 +21,7 @@ from ..passes.fusion import Outcome
 from ..passes.graph import plain_path
 from ..passes.stock import ATTENTION_IMPLEMENTATION, CACHE_ARGUMENT, is_plain_attention
 from ..state import State
-from . import adapters, patching
+from . import adapters, patching, traced
 from .attention import ARGUMENTS, OTHER_ARGUMENTS, Attention, are_plain, inputs_of
 from .cover import come_back_beneath, compiled_to_run, cover, require_plain
 from .masks import Mask, call_of
@@ -64,6 +65,12 @@ def _kind_of(module: nn.Module) -> kinds.Kind:
     return KINDS.get(classes[0]) or next((KINDS[each] for each in classes if each in KINDS), kinds.HEAD)
 
 
+def _traced(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kind = _kind_of(module)
+    fits = not kwargs and len(args) == (3 if kind is kinds.EXPERTS else 1)
+    return traced.part_result(module, kind, args) if fits else None
+
+
 def _fused(module: nn.Module, compiled: CompiledModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kind = _kind_of(module)
     require(not kwargs and len(args) == (3 if kind is kinds.EXPERTS else 1) and are_plain(*args), OTHER_ARGUMENTS)
@@ -81,6 +88,9 @@ def _runs_as_python(module: nn.Module, compiled: CompiledModule, reason: Fallbac
 @replacement("part.forward")
 def forward(module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
     """Behind each part that takes tensors alone."""
+    if torch.compiler.is_compiling():
+        result = _traced(module, args, kwargs) if patching.is_inherited(module, stock) else None
+        return stock(*args, **kwargs) if result is None else result
     if compiled := compiled_to_run(module):
         try:
             require_plain(module, stock)
@@ -92,6 +102,8 @@ def forward(module: nn.Module, stock: Method, *args: Any, **kwargs: Any) -> Any:
 
 
 def _experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if torch.compiler.is_compiling() and (result := _traced(module, args, kwargs)) is not None:
+        return result
     if compiled := compiled_to_run(module):
         try:
             require(not (mode := active_mode()), mode)
@@ -102,7 +114,7 @@ def _experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     return ALL_EXPERTS_FUNCTIONS.get_interface(chosen, type(module).forward.__wrapped__)(module, *args, **kwargs)
 
 
-def _require_known_function(module: Any, compiled: CompiledModule, like: Tensor) -> None:
+def _require_known_function(module: Any, compiled: CompiledModule, like: Tensor | Input) -> None:
     """With user code around it, the op can still take the place of stock's attention function."""
     chosen = real_config(module)._attn_implementation
     require("attention" not in compiled.state.options.disable, DISABLED)
@@ -117,8 +129,21 @@ def _require_known_function(module: Any, compiled: CompiledModule, like: Tensor)
     compiled.state.log.ran[compiled.path] = [Outcome("attention", compiled.path, "fused")]
 
 
+def _has_known_function(module: Any, inputs: tuple[Input, ...], reads: list[Reads]) -> bool:
+    if compiled := compiled_of(module):
+        try:
+            _require_known_function(module, compiled, inputs[0])
+            reads.append(STOCK_ATTENTION.check())
+            return True
+        except Fallback as reason:
+            compiled.runs_as_python(str(reason), exact=False)
+    return False
+
+
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """In transformers' registry. Either a view brings its `attend`, or else the cache has been updated."""
+    if isinstance(mask, traced.Attend):  # Under someone else's trace, it comes as the mask.
+        return mask(q, k, v, module.sinks, float(kwargs["scaling"])).transpose(1, 2), None
     if not (attention := vars(module).get("attend")) and (compiled := compiled_to_run(module)):
         try:
             require(call_of(mask), "the mask is not a 2-D one, or user code has read it")
@@ -146,13 +171,15 @@ def _fused_attention(module: Any, compiled: CompiledModule, stock: Method, named
         return bound(*inputs, attend=attention)[0], attention.take_weights(Recording.now().attentions)
     _require_known_function(module, compiled, inputs[0])
     view = view_of(module, config=ConfigView(real_config(module), SETTINGS[kinds.ATTENTION]), attend=attention)
-    return stock.__func__(view, **named | dict.fromkeys({CACHE_ARGUMENT, "past_key_values"} & named.keys()))  # type: ignore[attr-defined]
+    return type(module).forward(view, **named | dict.fromkeys({CACHE_ARGUMENT, "past_key_values"} & named.keys()))
 
 
 @replacement("attention.forward")
 def attention_forward(module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+    named = dict(zip(ARGUMENTS[:4], args, strict=False), **kwargs)
+    if traced.serves(named.get("attention_mask")):
+        return traced.attention_results(module, stock, named, _has_known_function)
     if compiled := compiled_to_run(module):
-        named = dict(zip(ARGUMENTS[:4], args, strict=False), **kwargs)
         try:
             return _fused_attention(module, compiled, stock, named)
         except Fallback as reason:

@@ -39,7 +39,8 @@ def _decorator(patch: Patch, inherited: Any) -> Method:
         if inherited is not patch.inherited:
             return REPLACEMENTS[patch.key](self, lambda *a, **k: inherited(self, *a, **k), *args, **kwargs)
         own = getattr(self, PATCHES).get(patch.key)
-        stock = own or (inherited and MethodType(getattr(type(self), patch.name), self))
+        # Dynamo can make a partial, but no bound method.
+        stock = own or (inherited and functools.partial(getattr(type(self), patch.name), self))
         return REPLACEMENTS[patch.key](self, stock, *args, **kwargs)
 
     return functools.wraps(inherited)(method) if inherited else method
@@ -61,6 +62,9 @@ def is_ours(owner: object, method: object) -> bool:
 
 def is_inherited(owner: object, method: object) -> bool:
     """Whether it is the class's own `forward`. A wrapper that is taken off may leave that as a bound method."""
+    if isinstance(method, functools.partial):
+        is_bound = len(method.args) == 1 and method.args[0] is owner and not method.keywords
+        return is_bound and method.func is type(owner).forward  # type: ignore[attr-defined]
     return type(method) is MethodType and method.__self__ is owner and method.__func__ is type(owner).forward  # type: ignore[attr-defined]
 
 

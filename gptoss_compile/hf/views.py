@@ -22,6 +22,18 @@ class ConfigView:
         setattr(self.config, name, value)
 
 
+class Proxy:
+    """Reads go to `inner`, but for these attributes. Unlike `view_of`, it is something that Dynamo can follow."""
+
+    def __init__(self, inner: object, **attributes: Any) -> None:
+        self.inner = inner
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+
 def real_config(module: Any) -> Any:
     config = vars(module).get("config")
     return config.config if isinstance(config, ConfigView) else config

@@ -37,3 +37,9 @@ class Mask(NamedTuple):
         if self.key_mask is not None:
             seen = seen & self.key_mask[:, None, first:last]
         return seen[:, None]
+
+    def dense(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """As transformers' eager mask, [B, 1, L, S]."""
+        q, keys = torch.empty(*shape[:3], 0, dtype=dtype, device=device), shape[3]
+        visible = self.visible(*self.ranges(q, q.new_empty(0, 0, keys)), 0, keys)
+        return torch.where(visible, q.new_zeros(()), torch.finfo(dtype).min)

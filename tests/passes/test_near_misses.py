@@ -30,7 +30,7 @@ def both(change, **settings):
 
 def misses_under_the_backend(stock, monkeypatch, caplog):
     """Only the backend traces user code. `optimize` runs it as Python."""
-    monkeypatch.setattr(backend, "inductor", lambda module, inputs: module.forward)
+    monkeypatch.setattr(backend, "inductor", lambda module, *_: module.forward)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     model, ids = optimize(copy.deepcopy(stock)), tokens(2, 9)
     uncover(model)
@@ -105,7 +105,7 @@ def test_attention_weights_stay_right():
     model, stock = pair()
     inputs = {"input_ids": tokens(2, 12), "output_attentions": True}
     assert_same(model(**inputs).attentions, stock(**inputs).attentions)
-    assert "output_attentions" in reasons(model, "attention").pop()
+    assert not reasons(model, "attention")
 
 
 def test_dropout_in_training():
@@ -113,7 +113,7 @@ def test_dropout_in_training():
     assert_same_logits(model, stock, input_ids=tokens(2, 9))
     model.train()(tokens(2, 9))
     assert reasons(model, "attention") == {"attention dropout is on"}
-    with pytest.raises(NotFusedError, match=r"attention pass did not fuse layers\.0\.self_attn: attention dropout"):
+    with pytest.raises(NotFusedError, match=r"layers\.0\.self_attn would run as stock, because attention dropout"):
         optimize(model, strict=True)(tokens(2, 9))
 
 
