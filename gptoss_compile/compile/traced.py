@@ -8,7 +8,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -88,7 +88,7 @@ def _is_changed_in_trace(tx: Any, module: nn.Module) -> bool:
 
 
 def _decide_in_dynamo(context: ComptimeContext) -> None:
-    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tx: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     subject, watch, decide, inputs, settings = (
         tx.symbolic_locals[name].realize() for name in ("subject", "watch", "decide", "inputs", "settings")
     )
@@ -213,7 +213,7 @@ def _graph(
     compiled.state.log.ran["loss" if kind is kinds.LOSS else compiled.path] = outcomes
     values = [value for edge in edges for value in graph.values(edge, cuts)]
     results = tuple((segment.writes.index(value.source), value.dim) for value in values)
-    return segment.run.__self__, facts.weights, tuple(map(graph.inputs.index, segment.reads)), results
+    return cast(Any, segment.run).__self__, facts.weights, tuple(map(graph.inputs.index, segment.reads)), results
 
 
 def _decide(module: nn.Module, inputs: tuple[Input, ...], reads: list[Reads], name: str, routers: bool) -> Any:

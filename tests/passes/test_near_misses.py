@@ -60,7 +60,7 @@ def test_other_norms(forward, reason, monkeypatch, caplog):
 
     model, stock = both(change)
     assert_same_logits(model, stock, input_ids=tokens(2, 9))
-    assert reasons(model, "norm") == {"it has a wrapped forward"}
+    assert reasons(model, "norm") == {f"{name} has a wrapped forward" for name in ("it", "post_attention_layernorm")}
     assert reason in misses_under_the_backend(stock, monkeypatch, caplog)
 
 
