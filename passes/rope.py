@@ -39,7 +39,7 @@ def stock_code(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Callable[[], A
 
 def fused(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, head: int = 16) -> tuple[Tensor, ...]:
     rotated = torch.ops.gptoss._rope(q, k, cos, sin)
-    return tuple(rotated[part].unflatten(2, (-1, head)).transpose(1, 2) for part in range(2))
+    return tuple(torch.unflatten(rotated[part], 2, (-1, head)).transpose(1, 2) for part in range(2))
 
 
 class Rope(PatternPass):

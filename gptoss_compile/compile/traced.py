@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.guards import install_guard
+from torch._dynamo.guards import GuardManagerType, install_guard
 from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables import torch_function as function_modes
 from torch._higher_order_ops.utils import setup_compilation_env
@@ -110,8 +110,10 @@ def _decide_in_dynamo(context: ComptimeContext) -> None:
         seen = state(real)
 
     def guard(builder: Any, made: Any) -> None:
-        reason = f"gptoss_compile: {made.name} has not changed"
-        builder.get_guard_manager(made).add_lambda_guard(lambda now: state(now) == seen, [reason], None)
+        manager, reason = builder.get_guard_manager(made), f"gptoss_compile: {made.name} has not changed"
+        manager.add_lambda_guard(lambda now: state(now) == seen, [reason], None)
+        # Without an accessor that it cannot see through, Dynamo may skip that while the dictionaries it knows hold.
+        manager.lambda_manager(lambda _: None, made.name, None, GuardManagerType.GUARD_MANAGER)
 
     install_guard(subject.source.make_guard(guard))
     tx.symbolic_locals["result"] = VariableTracker.build(tx, result)

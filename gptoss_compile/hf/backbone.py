@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, GptOssModel
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from ..compile.canonical import COMPILED
 from ..compile.guard import Guard, active_mode
@@ -45,6 +46,7 @@ MASKS = StockCode(
 )
 LOOP = StockCode((GptOssModel, "forward"))
 ROTARY = StockCode((gpt_oss.GptOssRotaryEmbedding, "forward"))
+RECORDING_FLAGS = ("output_router_logits", "output_hidden_states", "output_attentions")
 HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 
 # While it is set, a forward may replay graphs, but calls this before it does anything that would leave a trace.
@@ -221,10 +223,12 @@ def _mask_readers(module: Any) -> tuple[object, ...]:
     return "".join(found[:1]), id(state_of(module)), *map(user_code.has_hooks, module.children())
 
 
-def _takes_ranges(module: Any, _: object, reads: list[Reads]) -> bool:
+def _takes_ranges(module: Any, _: object, reads: list[Reads], records: bool) -> bool:
     """Under someone else's trace, whether `traced.Ranges` can stand for stock's masks."""
     if (state := state_of(module)) is None:
         return False
+    if records:
+        maybe_install_capturing_hooks(module)  # It takes a lock, at which Dynamo would break the graph.
     with state.log.call():  # `report` then tells of this trace.
         cover_layers(module.layers, state)
     if module.training and torch.is_grad_enabled() and weights.trains_around_frozen(module):
@@ -239,7 +243,8 @@ def forward(module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and len(args) <= len(ARGUMENTS):
         named = dict(**dict(zip(ARGUMENTS, args, strict=False)), **kwargs)
         traced.release(cache_of(named))
-        if decided(module, _mask_readers, _takes_ranges) and patching.is_inherited(module, stock):
+        records = any(named.get(flag, getattr(module.config, flag, False)) for flag in RECORDING_FLAGS)
+        if decided(module, _mask_readers, _takes_ranges, (), (records,)) and patching.is_inherited(module, stock):
             named["attention_mask"] = traced.masks_for(module, named)
             named = traced.embedded(module, named)
         return stock(**named)

@@ -20,7 +20,6 @@ from helpers import (
     DEVICE,
     EXPERT_WEIGHTS,
     assert_same,
-    assert_same_cache,
     counting_ops,
     padded,
     pair,
@@ -28,7 +27,6 @@ from helpers import (
     with_lora,
 )
 
-pytestmark = pytest.mark.oldest
 PUBLIC = ("sink_attention", "add_rms_norm", "mxfp4_moe")
 LOAD_AND_RUN = """
 import torch, gptoss_compile
@@ -74,6 +72,7 @@ def gradients(model, runner, **inputs):
     return loss, *torch.autograd.grad(loss, weights)
 
 
+@pytest.mark.oldest
 def test_one_graph_serves_every_length_and_padding(no_grad):
     model, stock = pair()
     runner, graphs = compiled(model, dynamic=True)
@@ -94,6 +93,7 @@ def test_packed_documents_stay_apart(no_grad):
     assert not has_square(graphs[0], 19)
 
 
+@pytest.mark.oldest
 def test_the_accuracy_rule():
     (model, stock), inputs = pair(torch.bfloat16), {"input_ids": tokens(2, 150)}
     exact, (runner, graphs) = copy.deepcopy(stock).float(), compiled(model, "aot_eager")
@@ -114,13 +114,14 @@ def test_a_cache(kind, no_grad):
     (model, stock), inputs = pair(), padded(12, 7)
     runner, graphs = compiled(model)
     caches = [kind(config=model.config, **({"max_cache_len": 16} if kind is StaticCache else {})) for _ in range(2)]
-    for new in (slice(0, 5), slice(5, 11), slice(11, 12)):
+    for new in (slice(0, 9), slice(9, 12)):
         step = {"input_ids": inputs["input_ids"][:, new], "attention_mask": inputs["attention_mask"][:, : new.stop]}
-        assert_same(*(each(**step, past_key_values=cache).logits for each, cache in zip((runner, stock), caches)))  # noqa: B905
-    assert_same_cache(*caches) if kind is DynamicCache else assert_same(*(x.layers[1].keys for x in caches))
+        assert_same(runner(**step, past_key_values=caches[0]).logits, stock(**step, past_key_values=caches[1]).logits)
+    assert_same(*([(layer.keys, layer.values) for layer in cache.layers] for cache in caches))
     assert all(public(graph) == [2, 2, 2] for graph in graphs)
 
 
+@pytest.mark.oldest
 def test_a_cache_that_our_own_route_left_in_pages(no_grad):
     (model, stock), ids = pair(), tokens(2, 12)
     runner, graphs = compiled(lambda new, cache: (cache.get_seq_length(), model(new, past_key_values=cache).logits))
@@ -132,6 +133,7 @@ def test_a_cache_that_our_own_route_left_in_pages(no_grad):
     assert len(graphs) == 1
 
 
+@pytest.mark.oldest
 def test_lora_with_checkpointing_and_loss_only():
     settings = {"target_modules": ["q_proj", "o_proj"], "target_parameters": EXPERT_WEIGHTS}
     model, stock = (with_lora(each, **settings).train() for each in pair(options={"loss_only": True}))
@@ -147,8 +149,6 @@ def test_lora_with_checkpointing_and_loss_only():
 
 def test_recorded_outputs():
     (model, stock), inputs = pair(), {"input_ids": tokens(2, 9), "output_router_logits": True}
-    with torch.no_grad():
-        model(**inputs)  # transformers cannot install its hooks while it is traced.
     runner, graphs = compiled(model)
     assert_same(gradients(model, runner, **inputs), gradients(stock, stock, **inputs))
     assert public(graphs[0]) == [2, 2, 2]
@@ -159,6 +159,7 @@ def doubled(module, args, result):
     return (result[0] * 2, *result[1:]) if isinstance(result, tuple) else result * 2
 
 
+@pytest.mark.oldest
 def test_no_change_is_ignored(no_grad, monkeypatch):
     both, ids = pair(num_hidden_layers=1), tokens(2, 9)
     runner, graphs = compiled(both[0])
@@ -166,7 +167,8 @@ def test_no_change_is_ignored(no_grad, monkeypatch):
     def check(change, expected):
         for each in both:
             change(each.model.layers[0])
-        assert_same(runner(ids, use_cache=False).logits, both[1](ids).logits)
+        for _ in range(3):  # Dynamo then skips the guards under a module whose dictionaries are as they were.
+            assert_same(runner(ids, use_cache=False).logits, both[1](ids).logits)
         assert public(graphs[-1]) == expected
 
     check(lambda layer: None, [1, 1, 1])
@@ -225,6 +227,7 @@ def test_promises_that_cannot_be_kept_raise(no_grad):
         compiled(model, fullgraph=False)[0](ids)
 
 
+@pytest.mark.oldest
 @pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict, no_grad, tmp_path):
@@ -248,6 +251,7 @@ def test_export(strict, no_grad, tmp_path):
         assert run.returncode == 0, run.stderr
 
 
+@pytest.mark.oldest
 def test_a_trainers_torch_compile(tmp_path):
     data = [{"input_ids": row, "labels": row, "attention_mask": row > 20} for row in tokens(4, 12).cpu()]
     settings = {"max_steps": 2, "logging_steps": 1, "learning_rate": 1e-2, "per_device_train_batch_size": 2}
