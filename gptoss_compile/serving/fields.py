@@ -145,7 +145,7 @@ class Tool(Typed):
     description: str = ""
     parameters: Schema | None = None
     strict: bool = False
-    format: InputFormat = InputFormat()
+    format: InputFormat = Field(default_factory=InputFormat)
     defer_loading: bool = False  # Every tool is shown from the start.
     output_schema: Schema | None = None  # Harmony has every tool return `any`.
     namespace: Literal[""] | Name = ""  # These two are copied from its `Namespace`.
@@ -231,7 +231,7 @@ class GenerationConfig(Part):
 class Body(Part):
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     max_tokens: Count | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None
@@ -254,7 +254,7 @@ class Body(Part):
     store: bool = True  # Only /v1/responses stores anything.
     generation_config: Annotated[
         GenerationConfig, BeforeValidator(lambda value: _parse(value) if isinstance(value, str) else value)
-    ] = GenerationConfig()
+    ] = Field(default_factory=GenerationConfig)
 
     @classmethod
     def flatten(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -363,7 +363,7 @@ class ChatBody(ConversationBody):
     tools: list[Tool] = []
     max_completion_tokens: Count | None = None
     reasoning_effort: Effort | None = None
-    response_format: Format = Format()
+    response_format: Format = Field(default_factory=Format)
     logprobs: bool = False
     modalities: list[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
@@ -431,7 +431,7 @@ class Reasoning(Part):
 
 
 class TextSettings(Part):
-    format: Format = Format()
+    format: Format = Field(default_factory=Format)
     verbosity: Literal["medium"] = "medium"
 
 
@@ -443,8 +443,8 @@ class ResponsesBody(ConversationBody):
     tools: list[Annotated[Tool | Namespace | OfflineSearch, PlainValidator(_any_tool)]] = []
     instructions: str = ""
     max_output_tokens: Count | None = None
-    reasoning: Reasoning = Reasoning()
-    text: TextSettings = TextSettings()
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    text: TextSettings = Field(default_factory=TextSettings)
     background: Literal[False] = False
     n: Literal[1] = 1
     # The reasoning comes back in the clear.

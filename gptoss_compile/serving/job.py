@@ -1,6 +1,6 @@
 """From the fields of a request to what the model is asked to do, and how its answer is to be read."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,8 +34,8 @@ def _first(*values: Any) -> Any:
     return next(value for value in values if value is not None)
 
 
-def _check_ids(field: str, ids: Iterable[int], backend: Backend) -> None:
-    if not all(0 <= token < backend.vocab_size for token in ids):
+def _check_ids(field: str, ids: Collection[int], backend: Backend) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < backend.vocab_size:
         raise Refusal(field, f"token ids must be from 0 to {backend.vocab_size - 1}", "invalid_value")
 
 
@@ -70,6 +70,8 @@ def _generations(
     max_tokens = _first(body.limit(), asked.max_new_tokens, own.max_new_tokens, max(usual_limit, min_tokens))
     if body.min_tokens and min_tokens > max_tokens:
         raise Refusal("min_tokens", f"it is more than the limit of {max_tokens} tokens", "invalid_value")
+    if min_tokens and len(set(ends)) == backend.vocab_size:
+        raise Refusal("generation_config.eos_token_id", "with min_tokens, it leaves no token", "invalid_value")
     if rules:  # Each of these could ban every token that the grammar allows, or end the answer elsewhere.
         given = asked.extras() | {"eos_token_id": asked.eos_token_id}
         clashes = [f"generation_config.{name}" for name, value in given.items() if value]
@@ -86,7 +88,9 @@ def _generations(
         "cache_salt": body.cache_salt,
     }
     for given_prompt in prompts:
-        tokens = prompt.encode(backend.tokenizer, given_prompt, backend.context, source, max_tokens > 0)
+        tokens = prompt.encode(
+            backend.tokenizer, given_prompt, backend.context, source, body.cache_salt, max_tokens > 0
+        )
         _check_ids(source, tokens, backend)
         limit = min(max_tokens, backend.context - len(tokens))
         least = min(min_tokens, limit)
@@ -157,7 +161,7 @@ def prepare(body: Body, backend: Backend, template_defaults: dict[str, Any], sto
     )
     if isinstance(body, ResponsesBody) and body.truncation == "auto":
         reserved = min(body.limit() or backend.context, backend.context // ANSWER_SHARE)
-        conversation = prompt.truncate(tokenizer, conversation, backend.context - reserved)
+        conversation = prompt.truncate(tokenizer, conversation, backend.context - reserved, body.cache_salt)
     text, usual_limit = prompt.write(tokenizer, conversation), backend.context if channels else PLAIN_TOKENS
     has_built_ins = conversation.settings.get("builtin_tools") and body.tool_choice != "none"
     return Job(

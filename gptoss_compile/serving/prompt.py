@@ -5,11 +5,15 @@ guide has it, because the published template loses a tool's nested fields, quote
 preamble into reasoning, and drops a second call or a later developer message.
 """
 
+import array
 import bisect
 import dataclasses
+import functools
+import hashlib
 import inspect
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +21,11 @@ from typing import Any
 from . import harmony
 from .harmony import CALL, CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START, Message, escape, unescape
 from .refusal import Refusal
+from .store import ENTRY_BYTES, Store
 
 CHARACTERS_PER_TOKEN = 5  # A little more than in most text.
 CUT_TOKENS = 64  # More than cutting a text short can add to its tokens.
+MAX_TOKENIZED_BYTES = 64 << 20
 TOOLS_NOTE = "\nCalls to these tools must go to the commentary channel: 'functions'."
 
 
@@ -36,7 +42,7 @@ def _template(tokenizer: Any, chat: list[dict[str, str]], conversation: Conversa
     if not tokenizer.chat_template:
         raise Refusal(conversation.source, "this model has no chat template")
     settings = escape(conversation.settings)
-    if taken := settings.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
+    if settings and (taken := settings.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys()):
         raise Refusal("chat_template_kwargs", f"{min(taken)} is not a variable of the chat template")
     try:
         return tokenizer.apply_chat_template(escape(chat), tokenize=False, **arguments, **settings)
@@ -108,27 +114,43 @@ def write(tokenizer: Any, conversation: Conversation) -> str:
     return "".join([_head(tokenizer, "\n\n".join(leading), conversation), *reversed([*turns]), f"{START}assistant"])
 
 
-def tokenize(tokenizer: Any, text: str) -> list[int]:
-    special = tokenizer.get_added_vocab()
-    parts = re.split(r"(<\|\w+\|>)", text)
-    ordinary = [unescape(part) for part in parts if part not in special]
-    encoded = iter(tokenizer(ordinary, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids)
-    return [token for part in parts for token in ([special[part]] if part in special else next(encoded))]
+@functools.cache
+def _tokenized(tokenizer: Any) -> Store:
+    return Store(MAX_TOKENIZED_BYTES, lambda tokens: ENTRY_BYTES + sys.getsizeof(tokens))
 
 
-def _tokenize_up_to(tokenizer: Any, text: str, limit: int) -> list[int]:
+def tokenize(tokenizer: Any, text: str, salt: str = "") -> list[int]:
+    """The stretches between special tokens are remembered, or a chat's turn would spend longer here than in the model.
+
+    As with cached prefixes, the time that it takes tells nothing of the prompts with another `salt`.
+    """
+    special, store = tokenizer.get_added_vocab(), _tokenized(tokenizer)
+    parts, scope = re.split(r"(<\|\w+\|>)", text), hashlib.sha256(salt.encode()).digest()
+    keys = {part: hashlib.sha256(scope + part.encode()).hexdigest() for part in {*parts} if part not in special}
+    known = {part: store.get(key) for part, key in keys.items()}
+    if new := [part for part, tokens in known.items() if tokens is None]:
+        encoded = tokenizer([*map(unescape, new)], add_special_tokens=False, split_special_tokens=True, verbose=False)
+        for part, tokens in zip(new, encoded.input_ids, strict=True):
+            known[part] = array.array("i", tokens)
+            store.put(keys[part], known[part])
+    return [*itertools.chain.from_iterable([special[part]] if part in special else known[part] for part in parts)]
+
+
+def _tokenize_up_to(tokenizer: Any, text: str, limit: int, salt: str) -> list[int]:
     """Only the beginning of a text that is far past `limit`, because tokenizing takes a second for each megabyte."""
     size = CHARACTERS_PER_TOKEN * (limit + CUT_TOKENS)
-    while len(tokens := tokenize(tokenizer, text[:size])) < limit + CUT_TOKENS and size < len(text):
+    while len(tokens := tokenize(tokenizer, text[:size], salt)) < limit + CUT_TOKENS and size < len(text):
         size *= 2
     return tokens
 
 
-def encode(tokenizer: Any, given: str | list[int], context: int, source: str, answers: bool = True) -> list[int]:
+def encode(
+    tokenizer: Any, given: str | list[int], context: int, source: str, salt: str = "", answers: bool = True
+) -> list[int]:
     """Unless the model `answers`, the prompt may fill the context."""
     if isinstance(given, str) and re.search("[\ud800-\udfff]", given):
         raise Refusal(source, "the text holds half of a surrogate pair")
-    tokens = _tokenize_up_to(tokenizer, given, context) if isinstance(given, str) else given
+    tokens = _tokenize_up_to(tokenizer, given, context, salt) if isinstance(given, str) else given
     if len(tokens) + answers > context:
         count = len(tokens) if len(tokens) < context + CUT_TOKENS else f"at least {len(tokens) - CUT_TOKENS}"
         reason = f"the prompt is too long: it has {count} tokens, and the context holds {context}"
@@ -138,7 +160,7 @@ def encode(tokenizer: Any, given: str | list[int], context: int, source: str, an
     return tokens
 
 
-def truncate(tokenizer: Any, conversation: Conversation, room: int) -> Conversation:
+def truncate(tokenizer: Any, conversation: Conversation, room: int, salt: str) -> Conversation:
     """Without the fewest of its oldest messages that bring its prompt under `room` tokens.
 
     The leading instructions and the last message stay in any case. A result goes with its call.
@@ -151,7 +173,7 @@ def truncate(tokenizer: Any, conversation: Conversation, room: int) -> Conversat
         return dataclasses.replace(conversation, messages=leading + messages[start:])
 
     def fits(start: int) -> bool:
-        return len(_tokenize_up_to(tokenizer, write(tokenizer, since(start)), room)) < room
+        return len(_tokenize_up_to(tokenizer, write(tokenizer, since(start)), room, salt)) < room
 
     if not starts or fits(starts[0]):
         return conversation

@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import bisect
 import contextlib
+import gc
 import multiprocessing
 import signal
 import socket
@@ -22,7 +23,7 @@ try:
     import llguidance  # noqa: F401
     import uvicorn
     from transformers.cli.serving.model_manager import parse_model_id
-    from transformers.cli.serving.utils import freeze_garbage_collector, logger, set_serve_log_level
+    from transformers.cli.serving.utils import logger, set_serve_log_level
 except ImportError as error:
     raise ImportError(
         "serve needs transformers 5.27 or newer, and llguidance: pip install -U 'transformers[serving]' llguidance"
@@ -52,6 +53,16 @@ def _load_tokenizer(options: argparse.Namespace) -> Any:
     return checkpoint.load_tokenizer(source, revision=revision)
 
 
+@contextlib.contextmanager
+def _frozen_objects() -> Iterator[None]:
+    """A collection that walked all that is loaded would hold up every client."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 async def _answer(options: argparse.Namespace, pipe: Connection, sockets: list[socket.socket] | None) -> None:
     tokenizer, served = _load_tokenizer(options), pipe.recv()
     backend, name = RemoteBackend(pipe, tokenizer, served), options.served_model_name or options.model
@@ -65,8 +76,8 @@ async def _answer(options: argparse.Namespace, pipe: Connection, sockets: list[s
     settings: dict[str, Any] = {"callback_notify": stop_with_the_model, "timeout_notify": 0}
     application = app.build(service, options.enable_cors)
     server = uvicorn.Server(uvicorn.Config(application, options.host, options.port, **settings))
-    freeze_garbage_collector()
-    await server.serve(sockets)
+    with _frozen_objects():
+        await server.serve(sockets)
 
 
 def _http_process(options: argparse.Namespace, pipe: Connection, sockets: list[socket.socket] | None) -> None:
@@ -145,8 +156,8 @@ def _run(worker: Worker, processes: list[Any]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
     threading.Thread(target=watch, daemon=True).start()
-    freeze_garbage_collector()
-    worker.run()
+    with _frozen_objects():
+        worker.run()
     if not signalled.is_set():
         raise RuntimeError("the HTTP process stopped, as logged above")
 

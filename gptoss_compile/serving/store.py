@@ -1,8 +1,10 @@
-"""The conversations and items that later requests to /v1/responses may refer to."""
+"""What is remembered between requests, within a number of bytes: conversations to go on from, and tokenized text."""
 
 import collections
 import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from .harmony import Message
 
@@ -18,19 +20,20 @@ def size(messages: list[Message]) -> int:
 class Store:
     """When it is full, the entry that has gone unused for longest is dropped."""
 
-    def __init__(self, max_bytes: int = MAX_STORE_BYTES) -> None:
-        self.max_bytes, self.bytes = max_bytes, 0
-        self.entries: collections.OrderedDict[str, tuple[list[Message], int]] = collections.OrderedDict()
+    def __init__(self, max_bytes: int = MAX_STORE_BYTES, size_of: Callable[[Any], int] = size) -> None:
+        self.max_bytes, self.size_of, self.bytes = max_bytes, size_of, 0
+        self.entries: collections.OrderedDict[str, tuple[Any, int]] = collections.OrderedDict()
         self.lock = threading.Lock()  # The tokenizer's thread reads, and the event loop writes.
 
-    def put(self, key: str, messages: list[Message]) -> None:
+    def put(self, key: str, value: Any) -> None:
         with self.lock:
-            self.entries[key] = messages, (added := size(messages))
+            self.bytes -= self.entries.pop(key, (None, 0))[1]
+            self.entries[key] = value, (added := self.size_of(value))
             self.bytes += added
             while self.bytes > self.max_bytes:
                 self.bytes -= self.entries.popitem(last=False)[1][1]
 
-    def get(self, key: str) -> list[Message] | None:
+    def get(self, key: str) -> Any:
         with self.lock:
             if key not in self.entries:
                 return None

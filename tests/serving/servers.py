@@ -48,6 +48,14 @@ class Server:
             response = connection.getresponse()
             return response.status, response.read().decode()
 
+    def hang_up(self, route, body, stage):
+        """At stage 1 as soon as the request is sent, and at stage 2 once its response has begun."""
+        address = urllib.parse.urlsplit(self.url)
+        with contextlib.closing(http.client.HTTPConnection(address.netloc, timeout=120)) as connection:
+            connection.request("POST", f"{address.path}/{route}", json.dumps(body))
+            if stage == 2:
+                connection.getresponse().close()
+
     def prompt_tokens(self):
         """Of the latest request, as they reached the model's process."""
         return json.loads((self.folder / "prompt.json").read_text())
@@ -68,8 +76,8 @@ class Server:
 def running(folder, checkpoint, *flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = probe.getsockname()
-    command = [sys.executable, Path(__file__).with_name("watched_server.py"), "serve", *flags]
-    command += [checkpoint] if checkpoint else []
+    command = [sys.executable, Path(__file__).with_name("watched_server.py"), "serve"]
+    command += [checkpoint, *flags] if checkpoint else flags
     with subprocess.Popen([*command, "--host", address[0], "--port", str(address[1])], cwd=folder) as process:
         try:
             deadline = time.monotonic() + 400

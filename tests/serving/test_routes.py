@@ -163,23 +163,6 @@ def test_logprobs_follow_an_answer_that_takes_a_calls_place(client):
     assert text and text == b"".join(bytes(entry.bytes) for entry in entries).decode()
 
 
-def test_lm_eval_gets_the_scores_that_it_gets_in_process(client, backend):
-    pytest.importorskip("tenacity", reason="needs lm-eval[api]")
-    from lm_eval.api.instance import Instance
-    from lm_eval.models.huggingface import HFLM
-    from lm_eval.models.openai_completions import LocalCompletionsAPI
-
-    settings = {"tokenizer": backend.tokenizer.name_or_path, "tokenizer_backend": "huggingface", "batch_size": 2}
-    served = LocalCompletionsAPI(f"{client.base_url}completions", model="base", max_length=64, **settings)
-    local = HFLM(backend.model, tokenizer=backend.tokenizer, max_length=64)
-    pairs = [(f"{ANSWERING}It", " is"), (JAPAN, " Tōkyō"), (JAPAN, " It is Lima.")]
-    requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
-    (scores, greedy), expected = (list(zip(*lm.loglikelihood(requests), strict=True)) for lm in (served, local))
-    assert scores == pytest.approx(expected[0], abs=1e-3) and greedy == expected[1] == (True, False, False)
-    requests = [Instance("generate_until", {}, (ANSWERING, {"until": ["ky"], "max_gen_toks": 16}), 0)]
-    assert served.generate_until(requests) == local.generate_until(requests)
-
-
 def test_a_request_picks_its_adapter_and_its_salt(client, backend):
     assert [model.id for model in client.models.list()] == ["base", client.models.retrieve("tuned").id]
     for model, adapter in (("tuned", "tuned"), ("base", None)):

@@ -15,7 +15,7 @@ from serving.fuzzing import mutated
 from serving.servers import HAS_SERVER, needs_server, running, with_published_template
 
 from gptoss_compile.cli import PROMPT, SMALL_MODEL
-from helpers import DEVICE, small_stock
+from helpers import DEVICE, small_stock, with_lora
 
 if HAS_SERVER:
     import openai
@@ -28,6 +28,7 @@ CONTEXT = 4096
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Get the weather.", "parameters": CITY}
 CAPITAL = CITY | {"properties": {"city": {"enum": ["Lima", "Oslo"]}}, "additionalProperties": False}
+NOWHERE = {"name": "nowhere", "schema": {"$ref": "#"}}
 PATCH_GRAMMAR = 'start: "*** Begin Patch" LF line "*** End Patch"\nline: "+" /[a-z]{1,3}/ LF -> add\n%import common.LF'
 PATCH = {"type": "custom", "name": "apply_patch", "description": "Edit files."}
 PATCH["format"] = {"type": "grammar", "syntax": "lark", "definition": PATCH_GRAMMAR}
@@ -60,8 +61,12 @@ WAYS = ["chat", "chat-stream", "responses", "responses-stream"]
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     flags = ["--continuous-batching", "--cb-num-blocks", "18", "--dtype", "float32", "--max-model-len", str(CONTEXT)]
-    flags += ["--served-model-name", "org/small"]
-    with running(folder, with_published_template(folder / "model"), *flags) as server:
+    flags += ["--served-model-name", "org/small", "--lora-modules", "tuned=adapter"]
+    checkpoint = with_published_template(folder / "model")
+    tuned = with_lora(small_stock(checkpoint, torch.float32), target_modules=["q_proj", "o_proj"]).eval()
+    tuned.save_pretrained(folder / "adapter")
+    with running(folder, checkpoint, *flags) as server:
+        server.tuned = tuned
         yield server
 
 
@@ -560,6 +565,48 @@ def test_completions_are_stocks(server):
     assert fused >= {"attention", "experts", "norm"}
 
 
+def test_a_request_picks_an_adapter_by_its_name(server):
+    inputs = server.tokenizer(PROMPT, return_tensors="pt").to(DEVICE)
+    expected = server.tuned.generate(**inputs, max_new_tokens=12, do_sample=False)[0]
+    tuned, base = (complete(server, model=name).choices[0].text for name in (*server.adapters, server.model))
+    assert PROMPT + tuned == server.tokenizer.decode(expected, skip_special_tokens=True) and tuned != base
+
+
+def test_a_chats_next_turn_is_cached(chat):
+    messages, salt = [{"role": "system", "content": "Be brief. " * 100}, *user(PERU)], {"cache_salt": "turns"}
+    messages += [chat(messages, limit=40, extra_body=salt).items[0], *user(OSLO)]
+    first = chat.usage
+    chat(messages, limit=1, extra_body=salt)
+    assert first.prompt_tokens_details.cached_tokens == 0
+    assert abs(chat.usage.prompt_tokens_details.cached_tokens - first.prompt_tokens) < 16
+
+
+def test_a_prompt_that_fills_the_context_can_be_scored(server):
+    prompt = random.Random(0).choices(range(5, 200), k=CONTEXT)
+    scores = complete(server, prompt, max_tokens=0, echo=True, logprobs=0).choices[0].logprobs.token_logprobs
+    assert len(scores) == CONTEXT and max(scores[1:]) <= 0
+    with pytest.raises(openai.BadRequestError, match="too long"):
+        complete(server, [*prompt, 5], max_tokens=0)
+
+
+def test_lm_eval_gets_the_scores_that_it_gets_in_process(server):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    settings = {"tokenizer": server.checkpoint, "tokenizer_backend": "huggingface", "batch_size": 2}
+    served = LocalCompletionsAPI(f"{server.url}/completions", model=server.model, max_length=64, **settings)
+    local = HFLM(small_stock(server.checkpoint, torch.float32), tokenizer=server.tokenizer, max_length=64)
+    japan = "What is the capital of Japan?"
+    answering = f"<|start|>user<|message|>{japan}<|end|><|start|>assistant<|channel|>final<|message|>"
+    pairs = [(f"{answering}It", " is"), (japan, " Tōkyō"), (japan, " It is Lima.")]
+    requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+    (scores, greedy), expected = (list(zip(*lm.loglikelihood(requests), strict=True)) for lm in (served, local))
+    assert scores == pytest.approx(expected[0], abs=1e-3) and greedy == expected[1] == (True, False, False)
+    requests = [Instance("generate_until", {}, (answering, {"until": ["ky"], "max_gen_toks": 16}), 0)]
+    assert served.generate_until(requests) == local.generate_until(requests)
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}]
 
 
@@ -676,6 +723,48 @@ def test_clients_at_once_get_what_each_would_alone(server):
     copies = 4
     with ThreadPoolExecutor(len(asks) * copies) as pool:
         assert list(pool.map(reply, asks * copies)) == list(map(reply, asks)) * copies
+
+
+@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_soak_of_more_than_the_cache_holds(server, rounds):
+    """Each request gives what it gives alone, or is hung up on. Afterwards nothing of them is left but prefixes."""
+    draw, schema = random.Random(0), {"type": "json_schema", "json_schema": {"name": "place", "schema": CAPITAL}}
+    stems = [draw.choices(range(5, 200), k=600) for _ in range(3)]
+    plain = [{}, {"model": "tuned"}, {"temperature": 2, "seed": 1, "n": 2}, {"repetition_penalty": 2, "logprobs": 2}]
+    plain += [{"echo": True, "logprobs": 0, "max_tokens": 0}, {"presence_penalty": 1, "min_p": 0.1, "temperature": 1}]
+    long = {"max_tokens": 40, "ignore_eos": True, "seed": 2}
+    asks = [("completions", long | {"prompt": draw.choice(stems)[: draw.randint(300, 600)]} | own) for own in plain]
+    asks += [("chat/completions", {"messages": user(PERU), "response_format": schema, "max_tokens": 80})]
+    asks += [("chat/completions", {"messages": user(PERU), "response_format": schema | {"json_schema": NOWHERE}})]
+    asks += [("completions", long | {"prompt": PROMPT, "n": 72, "temperature": 1, "max_tokens": 60})]  # Too many.
+
+    def answer(number, salt, hangs_up):
+        route, body = asks[number]
+        body = {"temperature": 0, "cache_salt": salt} | body
+        if hangs_up:
+            return server.hang_up(route, body | {"stream": True}, hangs_up)
+        status, text = server.post(route, body)
+        choices = json.loads(text).get("choices", [])
+        scores = [score for c in choices for score in c.get("logprobs", {}).get("token_logprobs", [])[1:]]
+        return [status, *((c.get("text") or c["message"], c["finish_reason"]) for c in choices)], scores
+
+    alone, states = [answer(number, "alone", 0) for number in range(len(asks))], []
+    assert [result[0] for result, _ in alone] == [200] * 7 + [400, 200]
+    for _ in range(rounds):
+        salts = [str(draw.random()) for _ in range(6)]
+        plan = [(len(asks) - 1, "", 0)]
+        plan += [(draw.randrange(len(asks) - 1), draw.choice(salts), draw.choice([0, 0, 0, 1, 2])) for _ in range(20)]
+        with ThreadPoolExecutor(len(plan)) as pool:
+            results = [*pool.map(answer, *zip(*plan, strict=True))]
+        for (number, _, hangs_up), result in zip(plan, results, strict=True):
+            assert hangs_up or result == (alone[number][0], pytest.approx(alone[number][1], abs=1e-3))
+        assert answer(0, "alone", 0)[0] == alone[0][0]
+        states.append(server.state())
+    assert states[-1]["preempted"] > states[0]["preempted"]
+    for state in states:
+        assert (state["running"], state["held_pages"], state["pages"]) == (0, 0, states[0]["pages"])
+        assert state["requests"] <= 2 and state["prefixes"] <= state["pages"]
+        assert state["bytes"] < 1.05 * states[0]["bytes"]
 
 
 @pytest.mark.parametrize("api", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])

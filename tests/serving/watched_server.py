@@ -1,14 +1,18 @@
 """`gptoss-compile`, whose engine leaves what it sees in the working folder as each request arrives."""
 
+import collections
 import gc
 import json
 import sys
 from pathlib import Path
 
+import psutil
+
 from gptoss_compile import report
 from gptoss_compile.cli import main
 from gptoss_compile.engine.requests import Request
 from gptoss_compile.engine.scheduler import Scheduler
+from gptoss_compile.engine.sequence import Prefix
 from gptoss_compile.serving import worker
 
 counts = {"tokens": 0, "preempted": 0}
@@ -16,10 +20,11 @@ counts = {"tokens": 0, "preempted": 0}
 
 def state_of(self):
     scheduler, models = self.requests.scheduler, self.requests.engine.model
-    gc.collect()
     held = {"running": len(scheduler), "pages": len(scheduler.cache.users), "held_pages": sum(scheduler.cache.users)}
-    objects = gc.get_objects()
-    held |= {"objects": len(objects), "requests": sum(type(each) is Request for each in objects)}
+    gc.collect()
+    kinds = collections.Counter(map(type, gc.get_objects()))  # Those from before the server was ready are frozen.
+    held |= {"requests": kinds[Request], "prefixes": kinds[Prefix]}
+    held["bytes"] = sum(each.memory_info().rss for each in [psutil.Process(), *psutil.Process().children()])
     return report(models.base.model).as_dict() | counts | held
 
 
