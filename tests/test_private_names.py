@@ -23,13 +23,19 @@ MEMBERS = {  # Of a module or a class.
     "torch._C._dynamo.guards": "dict_version",
     "torch._C._functorch": "TransformType peek_interpreter_stack",
     "torch._dynamo": "config exc lookup_backend mark_dynamic register_backend",
+    "torch._dynamo.comptime:ComptimeContext": "_i_will_not_complain_if_bc_breaks_InstructionTranslator",
+    "torch._dynamo.config": "_config _get_dict",
+    "torch._dynamo.guards": "GuardManagerType install_guard",
+    "torch._dynamo.variables.torch_function": "TorchFunctionModeStackStateManager torch_function_mode_stack_state_mgr",
     "torch._guards.TracingContext": "get",
+    "torch._higher_order_ops.utils": "setup_compilation_env",
     "torch._inductor": "config",
     "torch._inductor.runtime.cache_dir_utils": "cache_dir",
     "torch._subclasses.fake_tensor": "is_fake",
     "torch.Tensor": "_backward_hooks _cdata _make_wrapper_subclass _post_accumulate_grad_hooks _use_count _version",
     "torch.autograd.Variable": "_execution_engine",
     "torch.autograd.forward_ad": "_current_level",
+    "torch.fx._symbolic_trace": "_maybe_revert_all_patches",
     "torch.fx.experimental._config": "use_duck_shape",
     "torch.nn.modules.module": """_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks
         _global_forward_pre_hooks""",
@@ -45,6 +51,8 @@ MEMBERS = {  # Of a module or a class.
     "triton.runtime.JITFunction": "_do_compile",
     "triton.runtime._async_compile": "AsyncCompileMode active_mode",
 } | ({"torch._C ": "_cuda_getCurrentRawStream"} if torch.version.cuda else {})
+EXPORT_FLAGS = "_is_compiling_flag _is_exporting_flag", "_IS_EXPORTING _REMOVE_OBJ_FROM_TLS _STASH_OBJ_IN_TLS"
+MEMBERS["torch.compiler"] = EXPORT_FLAGS[not hasattr(torch.compiler, "_is_exporting_flag")]
 ATTRIBUTES = {  # Of an instance.
     torch.nn.Identity: """_apply _backward_pre_hooks _buffers _compiled_call_impl _forward_hooks
         _forward_hooks_always_called _forward_hooks_with_kwargs _forward_pre_hooks _forward_pre_hooks_with_kwargs
@@ -102,5 +110,5 @@ def test_the_lists_are_whole():
     listed = (
         " ".join([*MEMBERS, *MEMBERS.values(), *ATTRIBUTES.values(), *SET_LATER.values()]).replace(".", " ").split()
     )
-    unlisted = used - own - PYTHONS - {*listed, "_cuda_getCurrentRawStream"}
+    unlisted = used - own - PYTHONS - {*listed, "_cuda_getCurrentRawStream", *" ".join(EXPORT_FLAGS).split()}
     assert not {name for name in unlisted if name.startswith("_") and not name.endswith("__")}

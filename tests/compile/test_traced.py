@@ -251,6 +251,14 @@ def test_export(strict, no_grad, tmp_path):
         assert run.returncode == 0, run.stderr
 
 
+@pytest.mark.slow
+def test_aotinductor(no_grad, tmp_path):
+    (model, stock), inputs = pair(num_hidden_layers=1), padded(12, 5) | {"use_cache": False, "return_dict": False}
+    program = torch.export.export(model, (), inputs)
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    assert_same(torch._inductor.aoti_load_package(package)(**inputs)[0], stock(**inputs)[0])
+
+
 @pytest.mark.oldest
 def test_a_trainers_torch_compile(tmp_path):
     data = [{"input_ids": row, "labels": row, "attention_mask": row > 20} for row in tokens(4, 12).cpu()]
