@@ -107,9 +107,9 @@ class Run:
         for piece in pieces:
             reads += [name for name in piece.reads if name not in written]
             written += piece.writes
-        layers = [place for place, record in enumerate(self.records) if record[0] is not None]
-        if layers and HIDDEN in written:  # The latest result is the very tensor that the next hook may change.
-            self.records[layers[-1]] = (*self.records[layers[-1]][:2], HIDDEN)
+        # The latest result is recorded as the very tensor that the next hook may change.
+        latest = max((piece.index for piece in pieces if HIDDEN in piece.writes), default=BEFORE)
+        self.records = [(index, module, HIDDEN if index == latest else name) for index, module, name in self.records]
         writes = [name for name in (HIDDEN, COS, SIN) if name in written] + [name for *_, name in self.records]
         writes += [name for piece in pieces[-1:] for name in (*piece.writes, *(QUERIES, KEYS) * piece.is_watched)]
         self.reads, self.writes = [*dict.fromkeys(reads)], [*dict.fromkeys(writes)]

@@ -18,7 +18,7 @@ BLOCK, MASK, TAPS = 8, 3, [2, 0]
 GREEDY = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def model():
     return from_pretrained(SMALL_MODEL, dtype=torch.float32, device_map=DEVICE)
 

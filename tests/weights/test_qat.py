@@ -128,9 +128,9 @@ def test_an_adapter_adds_to_the_rounding_by_every_route():
     both = [with_lora(m, target_modules=[], target_parameters=["mlp.experts.down_proj"]) for m in trained_pair()]
     expected = both[1](ids := tokens(2, 9)).logits
     assert_same(both[0](ids).logits, expected)
-    both[0].set_experts_implementation("eager")
+    optimize(both[0], experts="qat", disable=["experts"]).set_experts_implementation("eager")
     assert_same(both[0](ids).logits, expected)
-    assert report(both[0]).misses
+    assert {site.status for site in report(both[0]).sites if site.pass_name == "experts"} == {"skipped"}
 
 
 def test_frozen_weights_cost_only_their_packed_bytes():
