@@ -19,7 +19,7 @@ from ..compile.splitting import Cuts, Value
 from ..compile.tracing import Input
 from ..hf import hooks, user_code
 from ..hf.attention import Attention, cache_of, inputs_of
-from ..hf.context import Call
+from ..hf.context import Call, UserCodeFound
 from ..hf.masks import Mask
 from ..hf.parts import cover_parts
 from ..hf.recording import Recording, record
@@ -273,6 +273,8 @@ class Runner:
         place = run.stop
         if place.edge == BEFORE and not run.calls_layer:
             return place
+        if self.call and self.call.refuses_user_code:
+            raise UserCodeFound
         self._wait()
         if run.calls_layer:
             self._call_layer(place.index)

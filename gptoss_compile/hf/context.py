@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from .backbone import Backbone
 
 
+class UserCodeFound(Exception):
+    """Before it could run, in a call that `refuses_user_code`."""
+
+
 class Call:
     """What the masks of one forward have in common."""
 
@@ -35,6 +39,7 @@ class Call:
         self.taps: dict[int, Tensor | None] = {}  # The results of these layers are wanted too.
         self.at_end: list[Callable[[], None]] = []
         self.holes: Tensor | None = None  # Stock's 2-D mask, if a row's real tokens do not lie side by side.
+        self.refuses_user_code = False
         self.gate: Callable[[], None] | None = None  # To call before any user code runs.
 
     @functools.cached_property

@@ -187,6 +187,9 @@ def attention_forward(module: Any, stock: Method, *args: Any, **kwargs: Any) -> 
             if type(mask) is Mask and module.config._attn_implementation != ATTENTION_IMPLEMENTATION:
                 come_back_beneath(module, SETTINGS[kinds.ATTENTION])  # No other implementation takes such a mask.
             compiled.runs_as_python(str(reason), exact=isinstance(module.config, ConfigView))
+            is_only_read = patching.is_inherited(module, stock) and not isinstance(module.config, ConfigView)
+            if is_only_read and call_of(kwargs.get("attention_mask")):
+                kwargs["attention_mask"] = kwargs["attention_mask"].peek()  # So the other layers need not take it.
     return stock(*args, **kwargs)
 
 

@@ -39,6 +39,7 @@ class Steps:
         self.invariant = self.state.options.invariant
         self.taps: tuple[int, ...] = ()  # The layers whose results are wanted.
         self.states: list[Tensor] = []  # Those results side by side, for each step.
+        self.refuses_user_code = False
         self.ends: tuple[Guard, Fallback | None] | None = None
 
     @property
@@ -101,8 +102,7 @@ class Steps:
             runs.append(run)
         return runs
 
-    def survey(self) -> list[Run]:
-        """Raises `Fallback` unless the whole forward is library code, which would not notice what is skipped."""
+    def check_around_layers(self) -> None:
         self.check_masks()
         self.check_start()
         backbone, like = self.backbone, self.like
@@ -113,6 +113,11 @@ class Steps:
             require(not (found := user_code.around(module)), f"{name} {found}")
             if not ((compiled := compiled_of(module)) and compiled.guard and compiled.guard.holds() and compiled.known):
                 require(not (found := user_code.inside(module)), f"in {name}, {found}")
+
+    def survey(self) -> list[Run]:
+        """Raises `Fallback` unless the whole forward is library code, which would not notice what is skipped."""
+        self.check_around_layers()
+        backbone, like = self.backbone, self.like
         runs = self._runs(backbone, Input(like.dtype, 3, like.shape[-1], like.device))
         for run in runs:
             require(run.fits_cache(backbone), "the layers do not match the config")
@@ -155,7 +160,7 @@ class Steps:
         if backbone.windows != layout.windows:
             raise RuntimeError("the model's layers or their windows changed while it had sequences in its cache")
         call = StepCall(backbone, batch)
-        call.keep, call.taps = keep, dict.fromkeys(self.taps)
+        call.keep, call.taps, call.refuses_user_code = keep, dict.fromkeys(self.taps), self.refuses_user_code
         masks = masks_of(call, layout.dtype, layout.device)
         given = {
             "position_ids": positions[None],

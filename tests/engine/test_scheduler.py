@@ -1,5 +1,6 @@
 """Random arrivals, shared prefixes, forks, cancellations and a pool that is too small."""
 
+import gc
 import random
 
 import pytest
@@ -117,3 +118,15 @@ def test_a_sliding_layer_holds_no_more_than_its_window_needs():
     for _ in range(40):
         model(tokens(1, 1), **{CACHE_ARGUMENT: cache})
     assert sum(cache.layers[0].rows.cache.users) <= 540 // 16 + 1 + 4
+
+
+def test_no_pool_waits_for_the_garbage_collector(request):
+    model, ids = pair()[0], tokens(2, 40)
+    model(ids)
+    gc.collect()
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    model.generate_batch(ids.tolist() * 2, max_new_tokens=2)
+    for settings in ({}, {"num_beams": 2}, {"output_attentions": True, "return_dict_in_generate": True}):
+        model.generate(ids, max_new_tokens=3, **settings)
+    assert not any(type(each) is KVCache for each in gc.get_objects())

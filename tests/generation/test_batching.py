@@ -1,3 +1,4 @@
+import asyncio
 import copy
 
 import pytest
@@ -217,3 +218,16 @@ def test_invariance_refuses_torch_func_and_leaves_the_model_usable():
     with pytest.raises(NotFusedError, match=r"torch\.func"):
         torch.func.vjp(lambda x: model(inputs_embeds=x).logits, torch.randn(1, 3, 96, device=DEVICE))
     assert answers(model, prompts, 4) == one_by_one(stock, prompts, 4)
+
+
+def test_a_handler_gets_a_request_that_came_before_the_start():
+    (model, stock), config = pair(), GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1)
+
+    async def streamed():
+        manager, outputs = model.init_continuous_batching(config), asyncio.Queue()
+        manager.register_result_handler(manager.add_request([5, 6, 7], streaming=True), outputs.put_nowait)
+        manager.start()
+        manager.stop()
+        return [await outputs.get() for _ in range(4)][-1]
+
+    assert [asyncio.run(streamed()).generated_tokens] == one_by_one(stock, [[5, 6, 7]], 4)

@@ -271,7 +271,9 @@ def test_only_a_users_streamer_has_the_model_checked_for_each_token(both):
 
     tokenizer, checks = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL), []
     for kind in (transformers.TextIteratorStreamer, Own):
-        with mock.patch.object(steps.Steps, "survey", autospec=True, side_effect=steps.Steps.survey) as check:
+        with mock.patch.object(
+            steps.Steps, "check_around_layers", autospec=True, side_effect=steps.Steps.check_around_layers
+        ) as check:
             seeded(both[0], **padded(5), streamer=kind(tokenizer), eos_token_id=None)
         checks.append(check.call_count)
     assert checks[1] - checks[0] == 19

@@ -1,12 +1,12 @@
 """One call of `generate`, as the engine's loop: all its rows take each step together."""
 
-import contextlib
 from typing import Any
 
 from torch import Tensor
 
 from ...engine.loop import Loop
 from ...log import Fallback, require
+from ..context import UserCodeFound
 from ..steps import Steps
 from .answer import Answer
 from .drafts import Drafter
@@ -37,18 +37,19 @@ class Generation(Loop):
     def __init__(self, steps: Steps, answer: Answer, processors: Processors, drafter: Drafter | None) -> None:
         self.steps, self.answer, self.processors = steps, answer, processors
         request, config = answer.request, answer.config
-        self.calls_back, self.tokens = processors.calls_back or answer.calls_back, answer.sequences
+        calls_back = processors.calls_back or answer.calls_back
         is_seen = is_callers(request.cache) or bool(config.return_dict_in_generate or request.past)
         # A row that has ended gets the padding token, if there is one. It may leave unless its logits or keys are seen.
         self.retires = answer.pad is not None and not (is_seen or processors.calls_back)
         self.rows: Scheduled | Called
         self.speculation: Speculation | None = None
-        if reason := why_called(steps, request, self.calls_back):
+        if reason := why_called(steps, request, calls_back):
             require(not drafter, f"there are drafts, and {reason}")
             self.rows, self.note = Called(steps, request, config), f"the fast loop, calling the model, since {reason}"
             return
         self.rows = Scheduled(steps, request, answer.room, is_seen, drafter)
         self.speculation = Speculation(drafter, self.rows, processors, answer) if drafter else None
+        steps.refuses_user_code = calls_back  # A callback may put some in the model at any step.
         replays = all(run.can_capture for run in steps.survey())
         self.note = "the fast loop, " + ("replaying CUDA graphs" if replays else "without a CUDA graph")
 
@@ -56,34 +57,36 @@ class Generation(Loop):
         """A user's own processor, criterion or streamer may edit weights in place, which no check can see."""
         return self.answer.calls_back or self.answer.room <= 0 or bool(self.speculation and self.speculation.is_due())
 
-    def _follow_callbacks(self) -> None:
-        if self.calls_back and isinstance(self.rows, Scheduled) and why_called(self.steps, self.answer.request, True):
-            self.rows.close(fills=True)
-            self.rows, self.note = (
-                Called(self.steps, self.answer.request, self.answer.config, self.rows.width),
-                INTERRUPTED,
-            )
-            self.speculation = None
-
     def _wait(self) -> None:
         self.receive()
         if self.answer.is_complete:
             raise Abandoned
 
+    def _logits(self) -> Tensor | None:
+        """None if a draft was checked in place of a step."""
+        answer, speculation = self.answer, self.speculation
+        if self.steps.refuses_user_code:
+            self.steps.check_around_layers()  # The runner sees to the layers, while the device works.
+        if answer.arrival is None and speculation and speculation.is_due() and speculation.check():
+            return None
+        if self.retires:
+            self.rows.retire(answer.ended)
+        self.live = self.rows.live
+        return self.rows.step(answer.sequences[:, -1].long(), self._wait)  # A criterion may have changed them.
+
     def run(self) -> Tensor | None:
-        answer = self.answer
-        while not (answer.arrival is None and answer.is_complete):
-            self._follow_callbacks()
-            if not (
-                answer.arrival is None and self.speculation and self.speculation.is_due() and self.speculation.check()
-            ):
-                if self.retires:
-                    self.rows.retire(answer.ended)
-                self.live = self.rows.live
-                with contextlib.suppress(Abandoned):
-                    return self.rows.step(
-                        answer.sequences[:, -1].long(), self._wait
-                    )  # A criterion may have changed them.
+        while self.answer.arrival or not self.answer.is_complete:
+            try:
+                if (logits := self._logits()) is not None:
+                    return logits
+            except Abandoned:
+                break
+            except (Fallback, UserCodeFound):
+                if not isinstance(rows := self.rows, Scheduled):
+                    raise
+                rows.close(fills=True)
+                self.rows = Called(self.steps, self.answer.request, self.answer.config, rows.width)
+                self.note, self.speculation, self.steps.refuses_user_code = INTERRUPTED, None, False
         return None
 
     def receive(self) -> None:
