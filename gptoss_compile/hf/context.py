@@ -122,8 +122,10 @@ class PaddedCall(Call):
         super().__init__(backbone, shape)
         self.past = 0 if cache is None else int(cache.get_seq_length())
         self.sizes = {kind: self._sizes(cache, window) for kind, window in backbone.window_of.items()}
-        found: Any = extent(padding, self.past + shape[1])
-        (self.origin, self.stop), self.holes = found or (0, NEVER), None if found or padding is None else padding != 0
+        found = extent(padding, self.past + shape[1])
+        self.origin: Any = found[0] if found else 0
+        self.stop: Any = found[1] if found else NEVER
+        self.holes = None if found or padding is None else padding != 0
         self.is_plain = found is not None and np.ndim(self.origin) == 0
         self.documents = _documents(documents, shape[0]) if self.is_plain and documents is not None else None
         self.cache: Any = None  # The first that a layer brings, since stock makes it after this.
