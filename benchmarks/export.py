@@ -17,7 +17,8 @@ from .harness import OURS, REPEATS, Figures, Run, peak_memory, synchronize, timi
 
 EXPORTED, COMPILED = f"{OURS} exported", f"{OURS} compiled"
 CHECKED = 128  # Tokens.
-TOLERANCE = 0.1  # Two bf16 runs of 24 layers round apart by some percent.
+# 24 random bf16 layers are 44% off fp32, and unrelated logits 141% apart. The tests apply the accuracy rule.
+TOLERANCE = 1.0
 
 
 def _forward(make: Callable[[], Any], inputs: dict[str, Any], expected: Tensor) -> Figures:
@@ -52,6 +53,7 @@ def _trainer(model: Any, ids: Tensor, compiles: bool) -> Figures:
             per_device_train_batch_size=1,
             gradient_checkpointing=True,
             torch_compile=compiles,
+            tf32=False,  # `torch_compile` would turn it on for the process.
             use_cpu=ids.device.type == "cpu",
             save_strategy="no",
             disable_tqdm=True,

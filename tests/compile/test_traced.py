@@ -263,7 +263,7 @@ def test_aotinductor(no_grad, tmp_path):
 def test_a_trainers_torch_compile(tmp_path):
     data = [{"input_ids": row, "labels": row, "attention_mask": row > 20} for row in tokens(4, 12).cpu()]
     settings = {"max_steps": 2, "logging_steps": 1, "learning_rate": 1e-2, "per_device_train_batch_size": 2}
-    curves = []
+    settings["tf32"], curves = False, []  # A compiling trainer would turn it on for the process.
     for model, backend in zip(pair(options={"loss_only": True}), ("aot_eager", None), strict=True):
         arguments = transformers.TrainingArguments(
             tmp_path, torch_compile_backend=backend, gradient_checkpointing=True, save_strategy="no", **settings
