@@ -50,7 +50,9 @@ class Tape(TorchDispatchMode):
         harmless = with_cache(op, args, lambda keys, values, _: (keys.clone(), values.clone()))
         result = None if op is torch.ops.aten._foreach_copy_.default else op(*harmless, **kwargs or {})
         self.in_op = False
-        if not (op.is_view and torch._C._is_alias_of(tree_leaves(result)[0], args[0])):  # `to` may copy.
+        if op is not torch.ops.aten.detach.default and not (
+            op.is_view and torch._C._is_alias_of(tree_leaves(result)[0], args[0])
+        ):  # `to` may copy.
             self.steps.append(functools.partial(again, op, *fixed((args, kwargs or {}, result))))
         return result
 

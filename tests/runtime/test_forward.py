@@ -115,7 +115,6 @@ def test_hidden_states_and_router_outputs():
     assert not report(model).misses
 
 
-@pytest.mark.oldest
 def test_positions_pack_documents_as_in_stock(route):
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0], [*range(15)]], device=DEVICE)
     for use_cache in (False, True):
