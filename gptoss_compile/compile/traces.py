@@ -1,6 +1,7 @@
 """A module's stock graph, which all like modules in the process share, and the fused segments that are cut from it."""
 
 import collections
+import copy
 import itertools
 import time
 from collections.abc import Callable, Mapping
@@ -77,15 +78,21 @@ class Trace:
             self.obstacle = str(obstacle)
         self.seconds += time.perf_counter() - started
 
+    def under(self, options: Options) -> "Trace":
+        """Options bear on the passes alone, so the stock graph serves them all."""
+        other = copy.copy(self)
+        other.options, other.number, other.seconds, other.segments = options, next(_numbers), 0.0, {}
+        return other
+
     def _trace(self, module: nn.Module) -> tuple[StockGraph, list[Any]]:
         def traceable(value: Weight) -> Tensor:
             if isinstance(value, Tensor):
                 return value.detach().requires_grad_(self.mode.trains_packed and value.requires_grad)
             return torch.tensor(value, device="cpu")  # As a tensor, a number is an input and not a constant.
 
-        copy = canonical_copy(module, traceable)
-        weights = weights_of(copy)
-        traced, given, codes = tracing.trace(self.kind, copy, self.mode.inputs)
+        canonical = canonical_copy(module, traceable)
+        weights = weights_of(canonical)
+        traced, given, codes = tracing.trace(self.kind, canonical, self.mode.inputs)
         name_parameters(traced, given, {id(weight): f"{self.kind.path}.{path}" for path, weight in weights.items()})
         return StockGraph(traced, given, [*weights.values()]), codes
 
@@ -130,15 +137,15 @@ class Trace:
 def trace_for(kind: Kind, module: nn.Module, description: Mapping[str, object], mode: Mode, options: Options) -> Trace:
     """While something that a known trace read is patched, that trace is the result, and its `reads` say so."""
     registered = stock.implementations(module)
-    key = kind.name, tuple(description.items()), mode, options, *registered
-    known = [trace for (*start, _), trace in _traces.items() if tuple(start) == key]
+    key = kind.name, tuple(description.items()), mode, *registered
+    known = [x for (*start, _), x in _traces.items() if tuple(start) == key and (x.reads.hold() or x.reads.foreign)]
     for trace in known:
-        if trace.reads.hold() or trace.reads.foreign:
+        if trace.options == options:
             _traces.move_to_end((*key, trace.number))
             return trace
     if not all(trace.reads.hold() for trace in _traces.values()):
         pattern.traced.cache_clear()
-    trace = Trace(kind, module, mode, options, registered)
+    trace = known[0].under(options) if known else Trace(kind, module, mode, options, registered)
     if trace.obstacle != tracing.TURNED_OFF:
         _traces[*key, trace.number] = trace
     if len(_traces) > MAX_TRACES:
