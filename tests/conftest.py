@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 import sys
@@ -21,11 +22,20 @@ from gptoss_compile.ops import target
 from gptoss_compile.passes import fusion, pattern
 from gptoss_compile.runtime.cuda_graphs import CudaGraphCache
 
+ROUTES = ["replayed"] if torch.cuda.is_available() else ["direct", "replayed"]
 
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    counts = collections.Counter()
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        route = getattr(item, "callspec", None) and item.callspec.params.get("route")
+        if route and len(ROUTES) > 1 and len(item.callspec.params) > 1:  # A test's cases take the routes in turn.
+            counts[key := (item.function, route)] += 1
+            if ROUTES[counts[key] % 2] != route:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +66,7 @@ def replays(monkeypatch):
     return seen
 
 
-@pytest.fixture(params=["replayed"] if torch.cuda.is_available() else ["direct", "replayed"])
+@pytest.fixture(params=ROUTES)
 def route(request):
     """Each way in which this machine can run a short call."""
     if request.param == "replayed":

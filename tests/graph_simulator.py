@@ -5,6 +5,7 @@ read a value on the host. Attention finds the cache by the addresses in `kv_poin
 """
 
 import functools
+import threading
 import weakref
 from unittest import mock
 
@@ -18,6 +19,7 @@ from gptoss_compile.ops import cpu
 from gptoss_compile.runtime.cuda_graphs import CudaGraphCache
 
 KEYS_AT = {torch.ops.gptoss._paged_attention.default: 9, torch.ops.gptoss._store.default: 3}
+recording = threading.local()
 pools = weakref.WeakValueDictionary()
 
 
@@ -56,11 +58,6 @@ class Tape(TorchDispatchMode):
             self.steps.append(functools.partial(again, op, *fixed((args, kwargs or {}, result))))
         return result
 
-    def run_cpp(self, *arguments, run=cpu.run):
-        run(*arguments)
-        if not self.in_op:
-            self.steps.append(functools.partial(run, *fixed(arguments)))
-
     def replay(self):
         for step in self.steps:
             step()
@@ -68,14 +65,20 @@ class Tape(TorchDispatchMode):
 
 def install(monkeypatch):
     def capture(_, body):
-        with Tape() as tape, mock.patch.object(cpu, "run", tape.run_cpp):
+        with Tape() as tape, mock.patch.object(recording, "tape", tape, create=True):
             body()
         return tape.replay
+
+    def run_cpp(*arguments, run=cpu.run):
+        run(*arguments)
+        if (tape := getattr(recording, "tape", None)) and not tape.in_op:
+            tape.steps.append(functools.partial(run, *fixed(arguments)))
 
     def kv_pointers_of(*halves, stock=kv_cache.kv_pointers_of):
         pools.update({half.data_ptr(): half for half in halves})
         return stock(*halves)
 
+    monkeypatch.setattr(cpu, "run", run_cpp)
     monkeypatch.setattr(CudaGraphCache, "capture", capture)
     monkeypatch.setattr(BoundGraph, "can_capture", lambda bound, _: not bound.trace.mode.autocast)
     monkeypatch.setattr(kv_cache, "kv_pointers_of", kv_pointers_of)

@@ -50,9 +50,9 @@ def test_a_forward_with_padding(model):
     )
 
 
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_gradients_under_checkpointing(model, monkeypatch):
     """Without this setting, stock's own checkpointing breaks the graph after transformers 5.17."""
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     model.train().gradient_checkpointing_enable()
     ids, sinks, found = tokens(2, 9), model.model.layers[0].self_attn.sinks, []
     for runner in (model, torch.compile(model, backend="gptoss")):
@@ -93,6 +93,7 @@ def test_a_failure_of_inductor_falls_back(model, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_compile_cache(tmp_path):
     package = shutil.copytree(Path(gptoss_compile.__file__).parent, tmp_path / "gptoss_compile")
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}

@@ -61,6 +61,7 @@ def test_names_from_the_model_stay_text_in_the_page():
     )
 
 
+@pytest.mark.slow
 def test_graphs_reach_torch_trace(tmp_path):
     command = [sys.executable, "-c", "from gptoss_compile.cli import main; main(['explain'])"]
     subprocess.run(command, env=os.environ | {"TORCH_TRACE": str(tmp_path)}, check=True, capture_output=True)

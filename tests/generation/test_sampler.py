@@ -25,12 +25,20 @@ HEAT, TOP_K = stock.TemperatureLogitsWarper(0.7), stock.TopKLogitsWarper(50)
 @pytest.mark.parametrize("levels", [None, 3])
 def test_bf16_logits_give_stocks_tokens(processors, levels, device):
     """With few levels, thousands of tokens tie."""
-    ours, ids = Processors(processors, stock.GenerationConfig(do_sample=True)), tokens(16, 5)
+    ours, ids = Processors(processors, stock.GenerationConfig(do_sample=True), torch.device(DEVICE)), tokens(16, 5)
     logits = (torch.randint(levels, (16, 20000)) if levels else torch.randn(16, 20000)).to(DEVICE, torch.bfloat16)
     torch.manual_seed(1)
     expected = stock.LogitsProcessorList(processors)(ids, logits.float()).softmax(-1).multinomial(1)
     torch.manual_seed(1)
     assert torch.equal(ours(ids, logits)[0], expected[:, 0])
+
+
+@pytest.mark.parametrize("top_k", [30, 500])
+def test_top_p_keeps_as_many_ties_as_stock(top_k):
+    logits = torch.randint(9, (16, 500), device=DEVICE).float()
+    expected = stock.TopPLogitsWarper(0.63)(None, stock.TopKLogitsWarper(top_k)(None, logits))
+    draw = sample(logits, (Sampling(1.0, top_k, 0.63),) * 16, noise_for(16, logits)).draw
+    torch.testing.assert_close(*(x.softmax(1).sort().values for x in (draw.scores(logits), expected)))
 
 
 def test_each_row_has_settings_of_its_own():

@@ -16,7 +16,6 @@ from gptoss_compile.ops.packed import Packed, bytes_held, trainable
 from gptoss_compile.weights.rounding import Quantizer
 from helpers import DEVICE, assert_same, counting_ops, pair, small_stock, tokens, with_lora
 
-pytestmark = pytest.mark.oldest
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.5),
     "adamw": lambda weights: torch.optim.AdamW(weights, 0.01, eps=1e-3),
@@ -124,6 +123,7 @@ def test_stocks_code_sees_the_rounding_too(implementation):
     assert_same(*([p.grad for p in each.parameters()] for each in (model, stock)))
 
 
+@pytest.mark.oldest
 def test_an_adapter_adds_to_the_rounding_by_every_route():
     both = [with_lora(m, target_modules=[], target_parameters=["mlp.experts.down_proj"]) for m in trained_pair()]
     expected = both[1](ids := tokens(2, 9)).logits
@@ -133,6 +133,7 @@ def test_an_adapter_adds_to_the_rounding_by_every_route():
     assert {site.status for site in report(both[0]).sites if site.pass_name == "experts"} == {"skipped"}
 
 
+@pytest.mark.oldest
 def test_frozen_weights_cost_only_their_packed_bytes():
     model, _ = qat_pair()
     *frozen, trained = expert_weights(model.requires_grad_(False))

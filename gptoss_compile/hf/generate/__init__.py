@@ -96,7 +96,7 @@ def _fast(
                 else drafter_for(config, given.get("assistant_model"), given)
             )
         answer = Answer(wanted, criteria, config, given.get("streamer"))
-        generation = Generation(steps, answer, Processors(processors, config), drafter)
+        generation = Generation(steps, answer, Processors(processors, config, ids.device), drafter)
     except Fallback as reason:
         if head:
             raise ValueError(f"only the fast loop can run this DFlash head, but {reason}") from None

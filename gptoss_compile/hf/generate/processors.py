@@ -37,12 +37,13 @@ def _shortest(processor: Any) -> int:
 
 
 class Processors:
-    def __init__(self, processors: Sequence[Any], config: GenerationConfig) -> None:
+    def __init__(self, processors: Sequence[Any], config: GenerationConfig, device: torch.device) -> None:
         self.samples, self.calls_back = bool(config.do_sample), any(map(runs_user_code, processors))
         self.are_seen = bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
-        self.first, sampling = (
-            split_warpers(processors) if self.samples and not self.are_seen else ([*processors], None)
-        )
+        # Of tokens that tie, top-p keeps those that stock's sort puts last. Only on CUDA is that sort stable.
+        is_exact = device.type == "cuda" or not any(type(x) is stock.TopPLogitsWarper for x in processors)
+        splits = self.samples and is_exact and not self.are_seen
+        self.first, sampling = split_warpers(processors) if splits else ([*processors], None)
         self.sampling = sampling or Sampling()
         self.only_ban = not (self.are_seen or self.calls_back) and {*map(type, self.first)} <= {*MINIMUM_LENGTHS}
         self.banned: dict[int, Tensor] = {}
