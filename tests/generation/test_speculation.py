@@ -86,6 +86,7 @@ def test_useless_drafts_become_short_and_rare(monkeypatch):
     assert asked[0] == 6 and set(asked[1:]) == {1} and len(asked) < 10 and gained(model) == 1
 
 
+@pytest.mark.slow
 def test_sampled_tokens_have_plain_generates_distribution(small, oracle):
     """The draft is the likeliest text, so a rule that favoured drafts would show in the second and third token."""
     (model, ids, _), draws = small, 600
