@@ -149,13 +149,13 @@ class Called:
     def retire(self, ended: NDArray[np.bool_]) -> None:
         pass
 
-    def _inputs(self, tokens: Tensor) -> dict[str, Tensor | None]:
+    def _inputs(self, tokens: Tensor, has_mask: bool) -> dict[str, Tensor | None]:
         request, device = self.request, self.steps.model.device if self.steps.like.is_meta else self.steps.like.device
         device = tokens.device if device.type == "meta" else device
         positions = request.positions[: len(request.arguments["position_ids"]), -1:] + (self.width - request.width + 1)
         mask = (
             upload((np.arange(self.width + 1) >= request.padding[:, None]).astype(np.int64), device)
-            if request.padding.any()
+            if has_mask
             else None
         )
         return {
@@ -166,13 +166,15 @@ class Called:
 
     def step(self, tokens: Tensor, wait: Callable[[], None]) -> Tensor:
         """`wait` is called before any user code runs. It raises `Abandoned` if the step is not wanted."""
+        has_mask = bool(self.request.padding.any())  # A mask of ones is left out, unless user code would see that.
         try:
             self.steps.check_start()
         except Fallback:
+            has_mask = self.arguments.get("attention_mask") is not None
             wait()
         token = gate.set(wait)
         try:
-            inputs = self._inputs(tokens)
+            inputs = self._inputs(tokens, has_mask)
             return self._taken(self.steps.model(**inputs | self.arguments | inputs, return_dict=True))
         except Abandoned:
             for layer in self.request.cache.layers:
