@@ -16,9 +16,9 @@ from .expert_peers import PEERS, Layer
 from .harness import OURS, Calls, Run, relative_error, require_cuda
 
 WIDTH, TOP_K = 2880, 4
-TOKENS = (1, 8, 64, 512, 4096, 16384)
+TOKENS = (1, 8, 16, 64, 512, 4096, 16384)
 CHECKED = 32  # Tokens.
-SKEW = 1.5  # The spread of the experts' mean logits, over that of one token's.
+ROUTINGS = {"even": 0, "skewed": models.SKEW, "very skewed": 1.5}
 
 
 def layer(count: int, device: torch.device) -> Experts:
@@ -39,13 +39,12 @@ def whole_op(experts: Experts) -> Layer:
 
 
 def tables_given(experts: Experts) -> Layer:
-    """The peers' share of the work: all but grouping the routes by expert."""
+    """The peers' share of the work: all but a kernel that groups the routes by expert, where there is one."""
     require_cuda(experts.down.bias.device)
     from gptoss_compile.ops.moe import kernels
 
     def bind(x: Tensor, indices: Tensor, weights: Tensor) -> Callable[[], Tensor]:
-        count = len(experts.down.bias)
-        routes = kernels.plan(x, indices, count, indices.numel() / count)
+        routes = kernels.plan(x, indices, experts, indices.numel() / len(experts.down.bias))
         return lambda: kernels.run(x, indices, weights, experts, routes)
 
     return bind
@@ -57,7 +56,7 @@ CONTENDERS = {OURS: tables_given, f"{OURS}, with sorting": whole_op, **PEERS}
 def _measure(run: Run, count: int) -> None:
     layers = [layer(count, run.device) for _ in range(1 if run.quick else 2)]
     loaded = functools.cache(lambda name: [CONTENDERS[name](experts) for experts in layers])
-    for skew, tokens in itertools.product((0, SKEW), TOKENS[:2] if run.quick else TOKENS):
+    for (kind, skew), tokens in itertools.product(ROUTINGS.items(), TOKENS[:2] if run.quick else TOKENS):
         inputs = [routed(tokens, count, skew, run.device) for _ in range(16 if tokens <= 64 and not run.quick else 2)]
         x, *routing = (tensor[:CHECKED] for tensor in inputs[0])
         exact = reference.reference(x.float(), *routing, layers[0])  # type: ignore[call-arg]
@@ -66,7 +65,7 @@ def _measure(run: Run, count: int) -> None:
         def calls(name: str, inputs: list[tuple[Tensor, Tensor, Tensor]] = inputs) -> Calls:
             return [bind(*data) for bind, data in zip(itertools.cycle(loaded(name)), inputs)]
 
-        case = f"{count} experts, {'skewed' if skew else 'even'}, {tokens} tokens"
+        case = f"{count} experts, {kind}, {tokens} tokens"
         run.compare(
             case,
             {name: functools.partial(calls, name) for name in CONTENDERS},

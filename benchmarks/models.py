@@ -4,7 +4,9 @@ Stock's initialisation would hide bugs and flatter speeds: its biases are zero, 
 every token takes the same few experts.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,6 +29,9 @@ SHAPES = {
 }  # fmt: skip
 NIBBLE_RMS = 2.93  # Of uniformly drawn E2M1 values.
 GAINS = {"gate_up_proj": 3.5, "down_proj": 0.05}  # About a tenth of the pre-activations pass the clamp.
+# The spread of the experts' mean logits, over that of one token's. With it 8 tokens hit about 15 of 32 experts, as real
+# text is reported to.
+SKEW = 0.85
 
 
 def packed(experts: int, n: int, k: int, gain: float, dtype: torch.dtype, device: Any) -> Packed:
@@ -64,6 +69,19 @@ def build(
         setattr(model.get_submodule(path), attribute, nn.Parameter(value, requires_grad=not isinstance(value, Packed)))
     model.base_model.rotary_emb = GptOssRotaryEmbedding(config).to(device)
     return model.eval()
+
+
+@contextlib.contextmanager
+def skewed(model: Any) -> Iterator[None]:
+    """Meanwhile each router favours some of its experts."""
+    biases = [layer.mlp.router.bias.data for layer in model.model.layers]
+    before = [bias.clone() for bias in biases]
+    for bias in biases:
+        bias.normal_(std=SKEW)
+    try:
+        yield
+    finally:
+        torch._foreach_copy_(biases, before)
 
 
 def expanded(model: Any) -> Any:

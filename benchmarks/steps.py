@@ -24,7 +24,7 @@ NAMES = {
     "moe_sort_kernel": "experts, sorting",
     "moe_sum_kernel": "experts, sum",
 }
-EXPERT_PRODUCTS = ("moe_single_kernel", "moe_few_kernel", "moe_many_kernel")
+EXPERT_PRODUCTS = ("moe_single_kernel", "moe_streamed_kernel", "moe_few_kernel", "moe_many_kernel")
 Kernel = tuple[float, str]  # When it ended, and its name.
 
 
@@ -85,7 +85,8 @@ def _profile(run: Run, model: Any, batch: int, rate: float) -> None:
     limits = {name: size / rate * 1e6 for name, size in bytes_read(model, ids.shape[1], batch, hit).items()}
     for name in steps[-1]:
         figures = {"µs": [step[name] for step in steps], "µs at the limit": limits.get(name, 0)}
-        run.record(f"batch {batch}, {name}", OURS, **figures)
+        hits = {"experts hit": hit} if name.startswith("experts") else {}
+        run.record(f"batch {batch}, {name}", OURS, **figures, **hits)
     figures = {"µs": [step.total() for step in steps], "µs at the limit": sum(limits.values()), "experts hit": hit}
     run.record(f"batch {batch}, whole step", OURS, **figures)
 
@@ -94,7 +95,7 @@ def measure(run: Run) -> None:
     require_cuda(run.device)
     model, rate = optimize(timed.built(run)), copy_rate(run.device)
     run.record("a copy on the card", OURS, **{"TB/s": rate / 1e12})
-    for batch in (1, 8, 16):
+    for batch in (1, 8, 16, 64):
         if run.wants(case := f"batch {batch}, whole step", OURS):
             with run.attempt(case, OURS):
                 _profile(run, model, batch, rate)

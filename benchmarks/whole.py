@@ -4,16 +4,18 @@ from typing import Any
 
 from gptoss_compile import optimize
 
-from . import timed
+from . import models, timed
 from .harness import GIB, OURS, STOCK, Run, require_cuda, require_memory
 from .timed import PREFILL, PROMPT, generate, prompts
 
 __all__ = ["PROMPT", "generate", "prompts"]
 
 
-def decode(run: Run, model: Any, contender: str, batch: int, context: int = PROMPT, **settings: Any) -> None:
+def decode(
+    run: Run, model: Any, contender: str, batch: int, context: int = PROMPT, routing: str = "", **settings: Any
+) -> None:
     case = f"decode, batch {batch}" + (f", context {context}" if context > PROMPT else "")
-    case += ", sampling" if settings.get("do_sample") else ""
+    case += (", sampling" if settings.get("do_sample") else "") + (routing and f", {routing} routing")
     ids, count = prompts(model, batch, context), timed.new_tokens(run, contender)
     run.measure(case, contender, timed.decode, model, ids, count, hits=contender == OURS and batch > 1, **settings)
 
@@ -33,6 +35,9 @@ def measure(run: Run) -> None:
         decode(run, model, contender, 1, do_sample=True)
         prefill(run, model, contender, PREFILL)
         if contender == OURS:
+            with models.skewed(model):
+                for batch in (8, 16, 64):
+                    decode(run, model, OURS, batch, routing="skewed")
             prefill(run, model, OURS, PREFILL // 2, *[PREFILL // 32] * 16)
             decode(run, model, OURS, 1, 128 if run.quick else 4 * PREFILL)
             prefill(run, model, OURS, 131000)

@@ -12,11 +12,12 @@ COLUMNS = tl.constexpr(8)  # Tokens.
 
 
 @triton.jit
-def load_16_bytes(Words: tl.tensor, wanted: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
-    """Four int32, which are undefined where they are not wanted."""
+def load_16_bytes(Words: tl.tensor, wanted: tl.tensor, PTX: tl.constexpr, ZEROS: tl.constexpr = False) -> tl.tuple:
+    """Four int32. Where they are not wanted they are undefined, or in PTX `ZEROS`."""
     if PTX:
+        CLEAR: tl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;" if ZEROS else ""
         return tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.u32 p, $5, 0; @p ld.global.v4.b32 {$0, $1, $2, $3}, [$4]; }",
+            f"{{ .reg .pred p; setp.ne.u32 p, $5, 0; {CLEAR} @p ld.global.v4.b32 {{$0, $1, $2, $3}}, [$4]; }}",
             "=r,=r,=r,=r,l,r",
             [Words.to(tl.int64), wanted.to(tl.int32)],
             dtype=(tl.int32, tl.int32, tl.int32, tl.int32),

@@ -29,6 +29,7 @@ class Tiles:
     precision: str = "ieee"
     ptx: bool = True
     rank: int = 0
+    prefetch: bool = False  # Whether a program asks for all its weights in L2 before it waits for its inputs.
 
 
 class Layer(NamedTuple):
@@ -53,8 +54,9 @@ def projection_tiles(x: Tensor, layers: Sequence[Dense], invariant: bool) -> Til
         rows, depth, warps = (8, 512, 2) if large and weight.dtype == torch.int8 else (4, 1024, 4)
         return Tiles(1, rows, depth, warps, 1, ptx=target.ptx)
     streams = _takes_few_path(x) and weight.dtype == x.dtype and x.shape[-1] % 8 == 0 and x.data_ptr() % 16 == 0
-    if tokens <= warp.COLUMNS.value and streams and not (large or invariant):
-        return Tiles(warp.COLUMNS.value, warp.ROWS.value, 0, 4, 8, ptx=target.ptx)
+    if tokens <= warp.COLUMNS.value and streams and not invariant and (target.hopper or not large):
+        warps, ahead = (8, 6 if len(layers) > 1 else 12) if target.hopper else (4, 8)
+        return Tiles(warp.COLUMNS.value, warp.ROWS.value, 0, warps, ahead, ptx=target.ptx)
     block = 16 if tokens <= 16 else 64
     if torch.float32 in (x.dtype, weight.dtype) or not target.hopper:
         return Tiles(block, 32, 64, 4, 2, precision=dot_precision(x.dtype))
@@ -64,9 +66,13 @@ def projection_tiles(x: Tensor, layers: Sequence[Dense], invariant: bool) -> Til
         return Tiles(16, 16, 256, 2, 5) if block == 16 and not invariant else Tiles(64, 32, 128, 4, 5)
     if tokens > 256 and len(weight) > 64:
         return Tiles(256, 128, 64, 8, 3)
+    block = min(max(triton.next_power_of_2(tokens), 16), 64)
     if large or tokens > 64:
         return Tiles(block, 64, 128, 4, 4)
-    return Tiles(16, 64, 256, 4, 4) if block == 16 else Tiles(64, 64, 128, 4, 5)
+    if block > 16 and 2 * triton.cdiv(sum(len(layer.weight) for layer in layers), 64) <= target.processors:
+        block //= 2  # Or half of the processors would be idle.
+    depth, stages = (128, 5) if block == 64 else (256, 4)
+    return Tiles(block, 64, depth, 4, stages, prefetch=tokens > 16 or len(layers) > 1)
 
 
 def _prepared(x: Tensor, layers: Sequence[Dense]) -> tuple[list[Layer], int]:
@@ -111,10 +117,11 @@ def qkv_rope(
     heads, kv_heads, (prepared, rank) = q.shape[-1] // head, k.shape[-1] // head, _prepared(x, layers)
     tiles = projection_tiles(x, layers, invariant)
     tiles = replace(tiles, rows=math.gcd(tiles.rows, head), rank=rank)
+    tokens = x.shape[:-1].numel()
     launch(
-        qkv_kernel, (head // tiles.rows, heads + 2 * kv_heads), x, *prepared,
+        qkv_kernel, (head // tiles.rows, heads + 2 * kv_heads, triton.cdiv(tokens, tiles.tokens)), x, *prepared,
         None if gain is None else gain.contiguous(), cos.contiguous(), sin.contiguous(), q, k, v, eps,
-        cos.shape[:-1].numel(), x.shape[:-1].numel(), heads, kv_heads, head, x.shape[-1], tiles,
+        cos.shape[:-1].numel(), tokens, heads, kv_heads, head, x.shape[-1], tiles,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return q, k, v

@@ -134,7 +134,7 @@ def _project(
     eps: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
-    token: tl.tensor,
+    first_token: tl.tensor,
     tokens: tl.tensor,
     GAP: tl.constexpr,
     K: tl.constexpr,
@@ -146,7 +146,13 @@ def _project(
     Weights are loaded while the kernel before still runs, so no kernel of ours may have written them.
     """
     RANK: tl.constexpr = TILES.rank
+    if TILES.prefetch:
+        RUNS: tl.constexpr = 2 if GAP else 1
+        for run in tl.static_range(RUNS):
+            count = tl.where(first_token == 0, tl.minimum(TILES.rows // RUNS, last + 1 - first), 0)
+            prefetch(Weight + (first + run * GAP).to(tl.int64) * K, count * K, OVERLAP)
     row = _row(tl.arange(0, TILES.rows), first, last, GAP)
+    token = tl.minimum(first_token + tl.arange(0, TILES.tokens), tokens - 1).to(tl.int64)
     bias = 0.0 if Bias is None else tl.load(Bias + row).to(tl.float32)[None, :]
     scales = 1.0 if Scales is None else tl.load(Scales + row).to(tl.float32)[None, :]
     if TILES.tokens == 1:
@@ -179,9 +185,9 @@ def linear_kernel(
     """Programs that share weights run together, because the head's are far larger than L2."""
     token_tiles = tl.cdiv(tokens, TILES.tokens) if TILES.tokens > COLUMNS else 1
     first = tl.program_id(0) // token_tiles * TILES.rows
-    token = (tl.program_id(0) % token_tiles * TILES.tokens + tl.arange(0, TILES.tokens)).to(tl.int64)
-    total = _project(X, *layer, None, 0.0, first, N - 1, tl.minimum(token, tokens - 1), tokens, 0, K, TILES, OVERLAP)
-    row = first + tl.arange(0, TILES.rows)
+    first_token = tl.program_id(0) % token_tiles * TILES.tokens
+    total = _project(X, *layer, None, 0.0, first, N - 1, first_token, tokens, 0, K, TILES, OVERLAP)
+    row, token = first + tl.arange(0, TILES.rows), (first_token + tl.arange(0, TILES.tokens)).to(tl.int64)
     tl.store(Out + token[:, None] * N + row[None, :], total, (token < tokens)[:, None] & (row < N)[None, :])
 
 
@@ -224,11 +230,12 @@ def qkv_kernel(
     Scales = None if q.scales is None else _pick(part, q.scales, k.scales, v.scales)
     Narrow = None if q.up is None else _pick(part, q.narrow, k.narrow, v.narrow)
     Up = None if q.up is None else _pick(part, q.up, k.up, v.up)
-    m, top = tl.arange(0, TILES.tokens), head * HEAD
+    first_token = tl.program_id(2) * TILES.tokens
+    m, top = first_token + tl.arange(0, TILES.tokens), head * HEAD
     token = tl.minimum(m, tokens - 1).to(tl.int64)
     total = _project(
         X, Weight, Bias, Scales, Narrow, Up, _pick(part, q.scaling, k.scaling, v.scaling), Gain, eps,
-        top + first, top + HEAD - 1, token, tokens, HEAD // 2, K, TILES, OVERLAP,
+        top + first, top + HEAD - 1, first_token, tokens, HEAD // 2, K, TILES, OVERLAP,
     )  # fmt: skip
     low, high = total.to(Q.dtype.element_ty).reshape(TILES.tokens, PAIRS, 2).split()
     d = first + tl.arange(0, PAIRS)[None, :]

@@ -35,7 +35,7 @@ class _Kernels:
         self.add_weight_gradient = weight_gradient.add_weight_gradient
         self.kernels, self.indices, self.experts, self.dtype = kernels, indices, experts, x.dtype
         self.count = len(experts.down.bias)
-        self.routes, self.tiles = kernels.plan(x, indices, self.count, indices.numel() / self.count, only_many=True)
+        self.routes, self.tiles = kernels.plan_many(x, indices, self.count, indices.numel() / self.count)
 
     def product(self, rows: Tensor, layer: Projection, transposed: bool) -> Tensor:
         assert self.routes and self.tiles

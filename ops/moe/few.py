@@ -14,7 +14,7 @@ import triton.language as tl
 from ..launch import wait_for_previous
 from ..warp import COLUMNS, ROWS, load_16_bytes, mma, pin_loads, stream_16_bytes
 from .sorting import load_tile
-from .unpack import HEADROOM, folded_scale, in_unpacked_order, swiglu, unpack_word
+from .unpack import HEADROOM, folded_scale, in_unpacked_order, load_addends, store_pair, unpack_word
 
 
 @triton.jit
@@ -66,19 +66,9 @@ def _store(
     total: tl.tensor, route: tl.tensor, wanted: tl.tensor, band: tl.constexpr, outputs: tl.tuple, SHAPE: tl.constexpr
 ) -> None:
     """`total` is [8 pairs of rows, tokens, 2]."""
-    Out, Addend, alpha, limit = outputs
-    upper, lower = total.split()
     pair = (tl.program_id(0) * SHAPE.bands + band) * (ROWS // 2) + tl.arange(0, ROWS // 2)[:, None]
     wanted &= pair < SHAPE.n // 2
-    at = route * SHAPE.n + 2 * pair
-    if Addend is not None:
-        upper += tl.load(Addend + at, wanted).to(tl.float32)
-        lower += tl.load(Addend + at + 1, wanted).to(tl.float32)
-    if SHAPE.gated:
-        tl.store(Out + route * (SHAPE.n // 2) + pair, swiglu(upper, lower, alpha, limit), wanted)
-    else:
-        tl.store(Out + at, upper, wanted)
-        tl.store(Out + at + 1, lower, wanted)
+    store_pair(total.split(), load_addends(outputs[1], route, pair, wanted, SHAPE), route, pair, wanted, outputs, SHAPE)
 
 
 @triton.jit

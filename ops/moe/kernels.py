@@ -1,6 +1,7 @@
 """Choosing and launching the expert kernels. Nothing here waits for the device."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..launch import dot_precision, launch
 from ..mxfp4 import BLOCK
 from ..target import target_of
-from . import few, staging
+from . import few, shared_tiles, staging, streamed
 from .many import moe_many_kernel
 from .reference import Addends, Experts, Projection
 from .sorting import TILE_FIELDS, moe_reorder_kernel, moe_sort_kernel, moe_sum_kernel
@@ -41,6 +42,25 @@ class FewShape:
     bands: int
     splits: int
     ahead: int
+
+
+@dataclass(frozen=True)
+class StreamShape:
+    """What `moe_streamed_kernel` is compiled for."""
+
+    n: int
+    k: int
+    experts: int
+    sharing: int  # Routes for each row of the input.
+    gated: bool
+    transposed_scales: bool
+    groups: int  # Of 8 routes, in a tile.
+    team: int  # Programs that read adjacent bands.
+    teams: int
+    ring_offset: int
+    stage_bytes: int
+    stages: int
+    in_flight: int = 2  # Copies for each program. With more, the memory is slower.
 
 
 class ManyTiles(NamedTuple):
@@ -115,6 +135,18 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
     return ManyTiles(256, 64, 32, 128, 64, 8, 4)
 
 
+def streamed_groups(x: Tensor, routes: int, experts: Experts, load: float) -> int:
+    """How many groups of 8 routes a tile of the streamed kernel has, or 0 where another kernel is faster.
+
+    It reads an expert again for each tile, so most experts' routes should fit one.
+    """
+    if x.dtype != torch.bfloat16 or not target_of(x.device).hopper or len(x) == 1 or routes > shared_tiles.MAX_ROUTES:
+        return 0
+    count, hidden, inner_blocks, _ = experts.down.blocks.shape
+    needed, most = triton.cdiv(len(x), few.COLUMNS.value), streamed.max_groups(max(hidden, inner_blocks * BLOCK), count)
+    return needed if needed <= most else most if load <= 6 * most else 0
+
+
 def takes_few_path(x: Tensor, load: float) -> bool:
     """It reads an expert again for each 8 routes to it, so it loses on many tokens if they favour a few experts."""
     return x.dtype == torch.bfloat16 and target_of(x.device).ptx and load <= 2 and len(x) <= 32
@@ -134,13 +166,13 @@ def sort_routes(indices: Tensor, experts: int, tile_rows: int, extra_rows: int =
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """The few-token kernel loads 16 bytes at a time."""
+    """The few-token kernels load 16 bytes at a time."""
     x = x.contiguous()
     return x.clone() if x.data_ptr() % 16 else x
 
 
 def _few(
-    x: Tensor, indices: Tensor, routes: Routes | None, experts: Experts, gated: bool, addend: Tensor | None
+    x: Tensor, indices: Tensor, experts: Experts, gated: bool, addend: Tensor | None, routes: Routes | None
 ) -> Tensor:
     layer = experts.gate_up if gated else experts.down
     (count, n), top_k = layer.bias.shape, indices.shape[1]
@@ -155,6 +187,19 @@ def _few(
         *(routes or (indices,)), out, addend, experts.alpha, experts.limit,
         FewShape(n, x.shape[1], count, top_k, gated, target_of(x.device).ptx, steps, *tiles[:3]),
         num_warps=tiles.splits, **({"maxnreg": tiles.registers} if tiles.registers else {}),
+    )  # fmt: skip
+    return out
+
+
+def _streamed(x: Tensor, indices: Tensor, experts: Experts, gated: bool, addend: Tensor | None, groups: int) -> Tensor:
+    layer, programs = experts.gate_up if gated else experts.down, target_of(x.device).processors
+    (count, n), k, routes = layer.bias.shape, x.shape[1], indices.numel()
+    out, team = x.new_empty(routes, n // 2 if gated else n), math.gcd(programs, n // few.ROWS.value, 12)
+    kind = routes // len(x), gated, layer.scales.mT.is_contiguous(), groups, team, programs // team
+    launch(
+        streamed.moe_streamed_kernel, (programs,), x.view(torch.int32), *layer, indices, out, addend, routes,
+        experts.alpha, experts.limit, StreamShape(n, k, count, *kind, *streamed.ring(k, groups, count)),
+        num_warps=shared_tiles.WARPS.value, maxnreg=streamed.REGISTERS,
     )  # fmt: skip
     return out
 
@@ -210,21 +255,34 @@ def sum_routes(results: Tensor, indices: Tensor, weights: Tensor, experts: int, 
 
 
 def dense_experts(experts: Experts) -> Experts:
-    gate_up, down = (Projection(_aligned(p.blocks), p.scales, p.bias.contiguous()) for p in experts[:2])
-    return experts._replace(gate_up=gate_up, down=down)
+    """With the scales in `kernel_layout` if they have it, and otherwise in the checkpoint's order."""
+
+    def dense(layer: Projection) -> Projection:
+        scales = _aligned(layer.scales.mT).mT if layer.scales.mT.is_contiguous() else _aligned(layer.scales)
+        return Projection(_aligned(layer.blocks), scales, layer.bias.contiguous())
+
+    return experts._replace(gate_up=dense(experts.gate_up), down=dense(experts.down))
 
 
 class Plan(NamedTuple):
-    routes: Routes | None  # A single token's need no sorting.
-    tiles: ManyTiles | None  # None for the few-token kernels.
+    routes: Routes | None = None  # A single token's need no sorting, and the streamed kernel sorts its own.
+    tiles: ManyTiles | None = None  # For the kernel for many tokens.
+    groups: int = 0  # For the streamed kernel.
 
 
-def plan(x: Tensor, indices: Tensor, experts: int, load: float, only_many: bool = False) -> Plan:
+def plan_many(x: Tensor, indices: Tensor, experts: int, load: float) -> tuple[Routes, ManyTiles]:
+    tiles = many_tiles(x, load)
+    return sort_routes(indices, experts, tiles.rows, tiles.extra_rows), tiles
+
+
+def plan(x: Tensor, indices: Tensor, experts: Experts, load: float, invariant: bool = False) -> Plan:
     """The kernel for many tokens sums in one order whatever its tiles, so it is the one that is invariant."""
-    if only_many or not takes_few_path(x, load):
-        tiles = many_tiles(x, load)
-        return Plan(sort_routes(indices, experts, tiles.rows, tiles.extra_rows), tiles)
-    return Plan(None if len(x) == 1 else sort_routes(indices, experts, few.COLUMNS.value), None)
+    count = len(experts.down.bias)
+    if not invariant and (groups := streamed_groups(x, indices.numel(), experts, load)):
+        return Plan(groups=groups)
+    if not invariant and takes_few_path(x, load):
+        return Plan(None if len(x) == 1 else sort_routes(indices, count, few.COLUMNS.value))
+    return Plan(*plan_many(x, indices, count, load))
 
 
 def run(
@@ -236,11 +294,12 @@ def run(
     addends: tuple[Callable[[Tensor], Tensor] | None, ...] = (None, None),
     residual: Tensor | None = None,
 ) -> Tensor:
-    (routes, tiles), (first, second) = planned, addends
+    (routes, tiles, groups), (first, second) = planned, addends
     addend = first(x) if first else None
     if routes is None or tiles is None:
-        hidden = _few(x, indices, routes, experts, True, addend)
-        results = _few(hidden, indices, routes, experts, False, second(hidden) if second else None)
+        product = functools.partial(_streamed, groups=groups) if groups else functools.partial(_few, routes=routes)
+        hidden = product(x, indices, experts, True, addend)
+        results = product(hidden, indices, experts, False, second(hidden) if second else None)
     else:
         hidden = many(in_plane_order(x), routes, experts.gate_up, tiles, (experts.alpha, experts.limit), addend)
         results = many(hidden, routes, experts.down, tiles, None, second(_in_natural_order(hidden)) if second else None)
@@ -260,7 +319,7 @@ def forward(
     load, chosen = indices.numel() / len(experts.down.bias), indices.view(-1)
     bound = tuple(addend and functools.partial(addend, chosen=chosen) for addend in addends)  # type: ignore[call-arg]
     experts, indices = staging.on_card(dense_experts(experts), indices)
-    planned = plan(x, indices, len(experts.down.bias), load, invariant)
+    planned = plan(x, indices, experts, load, invariant)
     return run(x, indices, weights, experts, planned, bound, None if residual is None else residual.contiguous())
 
 

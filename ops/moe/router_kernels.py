@@ -78,11 +78,11 @@ def norm_logits(
     """The normed sum, the sum, and the logits in x's dtype and in fp32."""
     (experts, width), tokens = router.shape, x.shape[:-1].numel()
     normed, total, rounded = x.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(tokens, experts)
-    logits, step = torch.empty_like(rounded, dtype=torch.float32), 1 if tokens == 1 else 4
+    logits, step = torch.empty_like(rounded, dtype=torch.float32), 1 if tokens <= 8 else 4
     launch(
         norm_logits_kernel, (triton.cdiv(experts, step), tokens),
         *(t.contiguous() for t in (x, residual, weight, router, bias)), normed, total, logits, rounded, eps,
-        experts, width, triton.next_power_of_2(width), step, num_warps=8,
+        experts, width, triton.next_power_of_2(width), step, num_warps=4 if tokens > 1 and width <= 4096 else 8,
     )  # fmt: skip
     return normed, total, rounded, logits
 

@@ -152,3 +152,35 @@ def swiglu(gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -
     gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
     up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
     return gate * (up + 1) / (1 + tl.exp2(gate * (-alpha * LOG2E)))
+
+
+@triton.jit
+def load_addends(
+    Addend: tl.tensor, route: tl.tensor, pair: tl.tensor, wanted: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """For a route's outputs `2 * pair` and the next."""
+    if Addend is None:
+        return 0.0, 0.0
+    else:
+        Addend += route * SHAPE.n + 2 * pair
+        return tl.load(Addend, wanted).to(tl.float32), tl.load(Addend + 1, wanted).to(tl.float32)
+
+
+@triton.jit
+def store_pair(
+    sums: tl.tuple,
+    addends: tl.tuple,
+    route: tl.tensor,
+    pair: tl.tensor,
+    wanted: tl.tensor,
+    outputs: tl.tuple,
+    SHAPE: tl.constexpr,
+) -> None:
+    """A route's outputs `2 * pair` and the next, which if gated become one."""
+    Out, _Addend, alpha, limit = outputs
+    upper, lower = sums[0] + addends[0], sums[1] + addends[1]
+    if SHAPE.gated:
+        tl.store(Out + route * (SHAPE.n // 2) + pair, swiglu(upper, lower, alpha, limit), wanted)
+    else:
+        tl.store(Out + route * SHAPE.n + 2 * pair, upper, wanted)
+        tl.store(Out + route * SHAPE.n + 2 * pair + 1, lower, wanted)

@@ -26,7 +26,7 @@ from gptoss_compile.ops.target import Target
 
 op = torch.ops.gptoss
 WIDTH, EXPERTS, RANK = 2880, 32, 8
-TOKENS = (1, 2, 8, 16, 64, 512, 1024, 2048, 8192)
+TOKENS = (1, 2, 8, 16, 32, 64, 512, 1024, 2048, 8192)
 seen = set()
 
 

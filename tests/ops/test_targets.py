@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from gptoss_compile import ops
+from gptoss_compile.ops.target import target_of
 
 SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 PARTS = {  # Of compile_for.py, and the files whose kernels each must reach.
@@ -18,13 +20,16 @@ PARTS = {  # Of compile_for.py, and the files whose kernels each must reach.
     "norms": ["norm/*.py", "loss/*.py", "moe/router_kernels.py"],
     "experts": ["moe/[!r]*.py", "packed/kernels.py"],
 }
-IN_PTX = {"moe_few_kernel", "moe_single_kernel"}
-STREAMING = {"paged_attention_kernel", "qkv_kernel", "linear_kernel"}
+STREAMED = "moe_streamed_kernel"
+IN_PTX = {"moe_few_kernel", "moe_single_kernel", STREAMED}
+STREAMING = {"paged_attention_kernel", "qkv_kernel", "linear_kernel", STREAMED}
 
 
 def kernels_in(*patterns):
     files = [file for pattern in patterns for file in Path(ops.__file__).parent.glob(pattern)]
-    return {name for file in files for name in re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\(", file.read_text())}
+    return {
+        name for file in files for name in re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+_kernel)\(", file.read_text())
+    }
 
 
 KERNELS = kernels_in("**/*.py")
@@ -36,7 +41,8 @@ def compiled_for(target, part, *options):
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     compiled = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
-    unused = set() if target.startswith("sm_") and "fp32" not in options else IN_PTX
+    replaced = {"moe_few_kernel" if target == "sm_90" else STREAMED}
+    unused = replaced if target.startswith("sm_") and "fp32" not in options else IN_PTX
     assert {kernel["name"] for kernel in compiled} >= kernels_in(*PARTS[part]) - unused
     assert [kernel for kernel in compiled if kernel["shared"] > 1024 * SHARED_KIB[target]] == []
     return compiled
@@ -52,6 +58,8 @@ def test_the_parts_have_every_kernel():
 def test_every_kernel_compiles_for_hopper_and_fits(part, variants):
     for kernel in compiled_for("sm_90", part, variants):
         assert not kernel["hazard"], kernel
+        if kernel["name"] == STREAMED:  # With fewer, its multipliers would wait for registers for ever.
+            assert kernel["registers"] == 128, kernel
         if kernel["name"] in STREAMING:
             assert kernel["spilled"] == 0, kernel
             assert 16 in kernel["copies"] or kernel["vectors"] > kernel["scalars"], kernel
@@ -76,4 +84,4 @@ def test_no_kernel_reads_or_writes_out_of_bounds():
     own_allocations = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=os.environ | own_allocations, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert set(result.stdout.split()) >= KERNELS
+    assert set(result.stdout.split()) >= KERNELS - (set() if target_of(torch.device("cuda")).hopper else {STREAMED})

@@ -8,7 +8,7 @@ from gptoss_compile.ops.norm.reference import reference as add_rms_norm
 ops = torch.ops.gptoss
 BF16, FP32 = torch.bfloat16, torch.float32
 KINDS = ["plain", "lora", "int8"]
-ROW_COUNTS = (1, 2, 8, 16, 17, 64, 65, 300)  # Each tile is taken by one of them.
+ROW_COUNTS = (1, 2, 8, 16, 17, 33, 64, 65, 300)  # Each tile is taken by one of them.
 
 
 @pytest.fixture(autouse=True)
@@ -150,10 +150,16 @@ def test_qkv_rope_gradients(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tokens", [1, 5, 16, 64, 600])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 27, 64, 600])
 def test_real_width(tokens, kind):
     check_linear(draw("cuda", BF16, tokens, 4096), dense("cuda", BF16, 2880, 4096, kind))
     check_qkv(qkv_inputs("cuda", (tokens, 1), [kind] * 3, sizes=(2880, 64, 8, 64)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [5, 27])
+def test_real_head(tokens):
+    check_linear(draw("cuda", BF16, tokens, 2880), dense("cuda", BF16, 201088, 2880, biased=False))
 
 
 @pytest.mark.gpu

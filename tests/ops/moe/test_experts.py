@@ -7,6 +7,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from gptoss_compile.ops import cpu, host, moe, mxfp4
 from gptoss_compile.ops.moe import backward, kernels, staging
 from gptoss_compile.ops.moe.reference import Experts, Projection, reference
+from gptoss_compile.ops.target import Target, target_of
 
 op = torch.ops.gptoss.mxfp4_moe
 FLOATS = (0, 2, 5, 8)  # The arguments that have gradients.
@@ -50,13 +51,16 @@ def check(args):
     assert_accurate(op(*args), stock(*args), exact(*args))
 
 
-@pytest.fixture(params=["portable", "c++", "few", "many"])
+@pytest.fixture(params=["portable", "c++", "few", "many", pytest.param("streamed", marks=pytest.mark.gpu)])
 def path(request, monkeypatch):
     """The device, with the op held to one of its paths."""
     if request.param == "portable":
         monkeypatch.setattr(cpu, "serves", lambda _: False)
     if request.param in ("portable", "c++"):
         return "cpu"
+    if request.param == "streamed" and not target_of(torch.device("cuda")).hopper:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(kernels, "streamed_groups", lambda *_: 2 * (request.param == "streamed"))
     monkeypatch.setattr(kernels, "takes_few_path", lambda *_: request.param == "few")
     return request.getfixturevalue("kernel_device")
 
@@ -81,10 +85,53 @@ def test_dtypes(device, dtype, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "experts"),
-    [*((n, 32) for n in (1, 2, 8, 16, 32, 33, 64, 200, 512, 1500, 5000)), (1, 128), (64, 128), (200, 128), (1500, 128)],
+    [
+        *((n, 32) for n in (1, 2, 8, 16, 32, 33, 64, 128, 200, 512, 1500, 5000)),
+        (1, 128),
+        (64, 128),
+        (200, 128),
+        (1500, 128),
+    ],
 )
 def test_real_width(tokens, experts):
     check(inputs("cuda", tokens, hidden=2880, inner=2880, experts=experts, top_k=4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, 16, 64, 128])
+def test_most_tokens_on_one_expert_at_real_width(tokens):
+    args = inputs("cuda", tokens, hidden=2880, inner=2880, experts=32, top_k=4)
+    args[1][1:, 0] = 31
+    check(args)
+    first = op(*args)
+    assert all(torch.equal(op(*args), first) for _ in range(200)), "the kernel's warps race"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner", "experts"),
+    [(23, 32, 1568, 3), (40, 4096, 1536, 33), (5, 7168, 2048, 9), (3, 9248, 32, 4), (128, 64, 96, 700)],
+)
+def test_other_sizes(tokens, hidden, inner, experts):
+    check(inputs("cuda", tokens, hidden=hidden, inner=inner, experts=experts, top_k=3))
+
+
+@pytest.mark.parametrize(
+    ("capability", "tokens", "width", "experts", "groups"),
+    [
+        *((90, tokens, 2880, 32, groups) for tokens, groups in {1: 0, 2: 1, 8: 1, 9: 2, 17: 3, 128: 3, 129: 0}.items()),
+        (90, 128, 2880, 8, 0),  # Most experts would be read three times.
+        (90, 64, 4096, 32, 2),
+        (90, 8, 7168, 32, 1),
+        (90, 8, 8192, 32, 0),
+        (90, 8, 2880, 4096, 0),
+        (89, 8, 2880, 32, 0),
+    ],
+)
+def test_which_calls_are_streamed(capability, tokens, width, experts, groups, monkeypatch):
+    monkeypatch.setattr(kernels, "target_of", lambda _: Target(capability))
+    x, _, _, *packed = inputs("meta", tokens, hidden=width, inner=width, experts=experts)
+    assert kernels.streamed_groups(x, 4 * tokens, moe._grouped(*packed), 4 * tokens / experts) == groups
 
 
 def test_every_route_on_one_expert(path):
