@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.attention.table import PAGE_SIZE
 from .batch import Batch, upload
 from .scheduler import Scheduler, Work
 from .sequence import Sequence
@@ -45,9 +44,7 @@ class Engine:
     def _may_share(self) -> bool:
         """Only prompts are shared, so the model is looked over only while there is one to compute."""
         scheduler = self.scheduler
-        if not (
-            self.shares and (scheduler.waiting or any(x.past < len(x.path) * PAGE_SIZE for x in scheduler.running))
-        ):
+        if not (self.shares and (scheduler.waiting or any(x.has_pages_to_share for x in scheduler.running))):
             return False
         if (version := self.model.version()) != self.version or version is None:
             self.version = version
@@ -73,11 +70,11 @@ class Engine:
 
     def run(self, chosen: Tensor | None = None) -> tuple[list[Computed], Tensor | None]:
         """One step, if there is work. `chosen` is the latest tokens, for those that have not come back."""
-        shares = self._may_share()
-        if not (work := self.scheduler.schedule(shares)):
+        if not (work := self.scheduler.schedule(self._may_share())):
             return [], None
         ids, positions, keep, computed = self._inputs(work, chosen)
-        batch = Batch.over(self.scheduler.cache, work, self.model.invariant, shares and len(work) > 1)
+        reads_new_pages = len(work) > 1 and any(sequence.has_pages_to_share for sequence, _ in work)
+        batch = Batch.over(self.scheduler.cache, work, self.model.invariant, reads_new_pages)
         logits = self.model(batch, ids, positions, keep, work[0][0].adapter)
         for sequence, count in work:
             sequence.past += count

@@ -49,7 +49,7 @@ class Scheduler:
         self.prefixes.leave(sequence)
 
     def forget_prefixes(self) -> None:
-        """The model has changed. Sequences that have started go on from the keys that they have, and share no more."""
+        """Nothing computed so far is shared any more. Sequences that have started keep their own keys."""
         self.prefixes.forget()
         for sequence in self.running:
             self.prefixes.leave(sequence)
@@ -114,7 +114,7 @@ class Scheduler:
                 break
             if count:
                 work.append((sequence, count))
-                if shares and sequence.past < len(sequence.path) * PAGE_SIZE:
+                if shares and sequence.has_pages_to_share:
                     self.prefixes.publish(sequence, sequence.past, sequence.past + count)
             budget, place, waiting = budget - count, place + 1, min(waiting, len(self.waiting))
         return work

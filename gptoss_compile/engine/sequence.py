@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ops.attention.table import NEVER
+from ..ops.attention.table import NEVER, PAGE_SIZE
 
 Numbers = NDArray[np.int64]  # The device waits while tables are built, which takes torch several times as long.
 FULL_GROUP, SLIDING_GROUP = GROUPS = (0, 1)  # The layers of a group share a page's number.
@@ -52,6 +52,11 @@ class Sequence:
     def due(self) -> int:
         """Tokens to compute before the next can be chosen."""
         return len(self.tokens) - self.past if len(self.tokens) < self.limit else 0
+
+    @property
+    def has_pages_to_share(self) -> bool:
+        """Whether it is still to compute some of its `path`."""
+        return self.past < len(self.path) * PAGE_SIZE
 
     def positions_of(self, start: int, stop: int) -> list[int]:
         if self.positions is None:

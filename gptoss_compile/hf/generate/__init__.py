@@ -21,7 +21,7 @@ from ..views import view_of
 from . import dflash, request
 from .answer import Answer
 from .drafts import drafter_for
-from .loop import Generation, why_called
+from .loop import Generation, unseen_runs
 from .processors import Processors
 from .rows import Scheduled
 
@@ -87,7 +87,10 @@ def _fast(
         wanted = _read(steps, ids, config, given)
         CHOICE.check()
         if wanted.cache is not given[CACHE_ARGUMENT]:
-            require(not (reason := why_called(steps, wanted, False)), f"the cache is static, and {reason}")
+            try:
+                unseen_runs(steps, wanted, False)
+            except Fallback as reason:
+                raise Fallback(f"the cache is static, and {reason}") from None
         if "inputs_tensor" in given:
             require(len(ids) == 1, "there are drafts for several rows")
             drafter = (
@@ -132,7 +135,7 @@ def _shared_prefill(
     try:
         wanted = _read(steps, ids, config, model_kwargs)
         require(wanted.cache is model_kwargs[CACHE_ARGUMENT], "the cache is static")
-        require(not (reason := why_called(steps, wanted, False)), reason)
+        unseen_runs(steps, wanted, False)
         rows = Scheduled(steps, wanted, 1, is_seen=True)
     except Fallback as reason:
         steps.state.log.loop = f"stock's loop, because {reason}"

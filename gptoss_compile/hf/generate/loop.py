@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ...engine.loop import Loop
+from ...engine.plan import Run
 from ...log import Fallback, require
 from ..context import UserCodeFound
 from ..steps import Steps
@@ -18,17 +19,13 @@ from .speculation import Speculation
 INTERRUPTED = "the fast loop, calling the model once a callback had put user code in it"
 
 
-def why_called(steps: Steps, request: Request, calls_back: bool) -> str:
-    """Why someone would notice what the scheduler leaves out, or ""."""
-    try:
-        require(request.tokens is not None, "inputs_embeds was passed")
-        for name in RECORDED:
-            require(not request.arguments.get(name), f"{name} is on")
-        require(not (calls_back and is_callers(request.cache)), "a callback may read the cache")
-        steps.survey()
-    except Fallback as reason:
-        return str(reason)
-    return ""
+def unseen_runs(steps: Steps, request: Request, calls_back: bool) -> list[Run]:
+    """Raises `Fallback` if someone would notice what the scheduler leaves out."""
+    require(request.tokens is not None, "inputs_embeds was passed")
+    for name in RECORDED:
+        require(not request.arguments.get(name), f"{name} is on")
+    require(not (calls_back and is_callers(request.cache)), "a callback may read the cache")
+    return steps.survey()
 
 
 class Generation(Loop):
@@ -43,14 +40,16 @@ class Generation(Loop):
         self.retires = answer.pad is not None and not (is_seen or processors.calls_back)
         self.rows: Scheduled | Called
         self.speculation: Speculation | None = None
-        if reason := why_called(steps, request, calls_back):
+        try:
+            runs = unseen_runs(steps, request, calls_back)
+        except Fallback as reason:
             require(not drafter, f"there are drafts, and {reason}")
             self.rows, self.note = Called(steps, request, config), f"the fast loop, calling the model, since {reason}"
             return
         self.rows = Scheduled(steps, request, answer.room, is_seen, drafter)
         self.speculation = Speculation(drafter, self.rows, processors, answer) if drafter else None
         steps.refuses_user_code = calls_back  # A callback may put some in the model at any step.
-        replays = all(run.can_capture for run in steps.survey())
+        replays = all(run.can_capture for run in runs)
         self.note = "the fast loop, " + ("replaying CUDA graphs" if replays else "without a CUDA graph")
 
     def waits(self) -> bool:
@@ -71,7 +70,6 @@ class Generation(Loop):
             return None
         if self.retires:
             self.rows.retire(answer.ended)
-        self.live = self.rows.live
         return self.rows.step(answer.sequences[:, -1].long(), self._wait)  # A criterion may have changed them.
 
     def run(self) -> Tensor | None:
@@ -105,7 +103,7 @@ class Generation(Loop):
     def choose(self, logits: Tensor) -> None:
         if not self.answer.is_complete:
             self.rows.commit(1)
-            self._choose(logits, self.live)
+            self._choose(logits, self.rows.live)
 
     def result(self) -> Any:
         speculation = self.speculation

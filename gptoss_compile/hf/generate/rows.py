@@ -40,7 +40,7 @@ class Scheduled:
     ) -> None:
         assert request.tokens is not None
         self.steps, self.request, self.drafter, count, past = steps, request, drafter, len(request.given), request.past
-        caches.layers_of(request.cache, layout := steps.layout)
+        caches.layers_of(request.cache, layout := steps.layout)  # It may have to be filled later.
         self.rows = caches.adopt(request.cache, layout, count) if is_seen else None
         cache = self.rows.cache if self.rows else KVCache(layout)
         # The cache keeps its own rows until the prompts are done, in case they fail.
