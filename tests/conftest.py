@@ -1,6 +1,7 @@
 import collections
 import functools
 import os
+import random
 import sys
 
 import pytest
@@ -25,17 +26,30 @@ from gptoss_compile.runtime.cuda_graphs import CudaGraphCache
 ROUTES = ["replayed"] if torch.cuda.is_available() else ["direct", "replayed"]
 
 
+def left_to_the_full_run(cases):
+    """Of one test's cases: each takes one of the routes, and `quick_cases` keeps a seeded sample."""
+    counts, quick = collections.Counter(), []
+    for case in cases:
+        params = case.callspec.params if hasattr(case, "callspec") else {}
+        counts[route := params.get("route")] += 1
+        is_in_turn = route is None or len(params) == 1 or route == ROUTES[counts[route] % len(ROUTES)]
+        if is_in_turn and not (case.get_closest_marker("skip") or case.get_closest_marker("slow")):
+            quick.append(case)
+    if (mark := cases[0].get_closest_marker("quick_cases")) and quick and not torch.cuda.is_available():
+        quick = random.Random(0).sample(quick, min(*mark.args, len(quick)))
+    return [case for case in cases if case not in quick and not case.get_closest_marker("skip")]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    counts = collections.Counter()
+    tests = collections.defaultdict(list)
     for item in items:
+        tests[item.function].append(item)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        route = getattr(item, "callspec", None) and item.callspec.params.get("route")
-        if route and len(ROUTES) > 1 and len(item.callspec.params) > 1:  # A test's cases take the routes in turn.
-            counts[key := (item.function, route)] += 1
-            if ROUTES[counts[key] % 2] != route:
-                item.add_marker(pytest.mark.slow)
+    for cases in tests.values():
+        for case in left_to_the_full_run(cases):
+            case.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -173,6 +173,7 @@ OTHERS = [
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.quick_cases(2)
 def test_random_actions(seed, route, no_grad):
     chance, worlds = random.Random(seed), [World(model) for model in pair(num_hidden_layers=3)]
     actions = CHECKS * 5 + CHANGES * 2 + OTHERS * 2

@@ -51,6 +51,7 @@ def test_a_forward_with_padding(model):
 
 
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+@pytest.mark.slow
 def test_gradients_under_checkpointing(model, monkeypatch):
     """Without this setting, stock's own checkpointing breaks the graph after transformers 5.17."""
     model.train().gradient_checkpointing_enable()

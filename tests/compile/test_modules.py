@@ -65,6 +65,7 @@ def test_a_call_that_compiles_frees_its_cache_without_the_garbage_collector(requ
     assert cache() is None
 
 
+@pytest.mark.quick_cases(1)
 def test_the_65th_adapter_compiles_nothing_and_the_old_ones_are_freed(route):
     settings = {"target_modules": ["q_proj", "o_proj"], "init_lora_weights": False, "r": 4}
     both, ids, weights = [with_lora(model, **settings) for model in pair()], tokens(2, 5), []
@@ -91,6 +92,7 @@ def test_the_65th_adapter_compiles_nothing_and_the_old_ones_are_freed(route):
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.quick_cases(2)
 def test_adapters_of_each_kind_and_their_current_weights(settings, route):
     both, inputs = [with_lora(model, **settings) for model in pair()], padded(4, 11)
     for _ in range(2):
@@ -162,6 +164,7 @@ def test_int8_weights_reach_our_kernels_and_meet_the_accuracy_rule(route):
 
 
 @pytest.mark.parametrize("part", ["embed_tokens", "router", "q_proj"])
+@pytest.mark.quick_cases(1)
 def test_int8_elsewhere_and_under_lora(part, route):
     quantization = pytest.importorskip("torchao.quantization")
     both, ids = pair(), tokens(2, 9)

@@ -134,6 +134,7 @@ def test_a_cache_that_our_own_route_left_in_pages(no_grad):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_lora_with_checkpointing_and_loss_only():
     settings = {"target_modules": ["q_proj", "o_proj"], "target_parameters": EXPERT_WEIGHTS}
     model, stock = (with_lora(each, **settings).train() for each in pair(options={"loss_only": True}))
@@ -147,6 +148,7 @@ def test_lora_with_checkpointing_and_loss_only():
     assert counts["_sink_attention_forward"] == 4 and not counts["_dequantize"]
 
 
+@pytest.mark.slow
 def test_recorded_outputs():
     (model, stock), inputs = pair(), {"input_ids": tokens(2, 9), "output_router_logits": True}
     runner, graphs = compiled(model)
@@ -196,6 +198,7 @@ def test_a_change_that_the_traced_code_makes(no_grad):
         assert_same(compiled(run)[0](both[0]), run(both[1]))
 
 
+@pytest.mark.slow
 def test_a_hook_that_reads_the_mask_and_breaks_the_graph(no_grad):
     both, inputs, seen = pair(), padded(12, 5), []
 
@@ -230,6 +233,7 @@ def test_promises_that_cannot_be_kept_raise(no_grad):
 @pytest.mark.oldest
 @pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.quick_cases(1)
 def test_export(strict, no_grad, tmp_path):
     model, stock = pair()
     axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=4096)}

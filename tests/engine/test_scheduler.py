@@ -26,6 +26,7 @@ def assert_every_page_is_back(cache):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.quick_cases(3)
 def test_each_answer_is_the_one_made_alone_and_every_page_comes_back(seed, route, monkeypatch):
     draw, keeps = random.Random(seed), bool(seed % 2)
     kinds = [[SLIDING, FULL], [SLIDING, FULL], [FULL, FULL], [SLIDING, SLIDING]][seed % 4]

@@ -69,6 +69,7 @@ MANY_ENDS = list(range(1, 40))
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(11)
 def test_tokens_are_chosen_on_the_device_as_in_stock(both, lengths, settings):
     assert_same_tokens(both, **padded(*lengths), **settings)
     assert not report(both[0]).misses
@@ -282,6 +283,7 @@ def test_only_a_users_streamer_has_the_model_checked_for_each_token(both):
 @pytest.mark.oldest
 @pytest.mark.parametrize("lengths", [(5,), (3, 12), (2,) * 19])
 @pytest.mark.parametrize("extra", ["hidden states", "embeddings", "embeddings and ids", "a hook"])
+@pytest.mark.quick_cases(6)
 def test_hidden_states_embeddings_and_hooks_stay_in_the_fast_loop(both, extra, lengths):
     inputs, results = padded(*lengths), []
     settings = {"return_dict_in_generate": True, "output_logits": True, "do_sample": True, "eos_token_id": MANY_ENDS}
@@ -315,6 +317,7 @@ MEDDLING = {
 
 
 @pytest.mark.parametrize("deed", MEDDLING)
+@pytest.mark.quick_cases(4)
 def test_a_hook_may_meddle_in_the_middle_of_a_step(deed, route):
     both, inputs = pair(num_hidden_layers=4), padded(4, 9)
 

@@ -23,6 +23,7 @@ HEAT, TOP_K = stock.TemperatureLogitsWarper(0.7), stock.TopKLogitsWarper(50)
     ],
 )
 @pytest.mark.parametrize("levels", [None, 3])
+@pytest.mark.quick_cases(9)
 def test_bf16_logits_give_stocks_tokens(processors, levels, device):
     """With few levels, thousands of tokens tie."""
     ours, ids = Processors(processors, stock.GenerationConfig(do_sample=True), torch.device(DEVICE)), tokens(16, 5)

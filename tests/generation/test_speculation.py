@@ -38,6 +38,7 @@ def oracle(monkeypatch):
 
 
 @pytest.mark.oldest
+@pytest.mark.quick_cases(1)
 def test_the_small_model_gives_plain_greedy_tokens(small, route):
     (model, ids, _), settings = small, {"max_new_tokens": 80, "do_sample": False}
     ids = torch.cat([model.generate(ids, **settings), ids], 1)  # So that there is something to look up.

@@ -79,6 +79,7 @@ for end in (None, None, 0, 2, 20, 2000, -1):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_a_binary_that_was_cut_short_is_caught_before_the_driver_sees_it(tmp_path):
     here = Path(__file__).parent
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
@@ -110,6 +111,7 @@ def test_progress_is_told_while_it_lasts(monkeypatch):
     assert lines[0] == "gptoss_compile: busy"
 
 
+@pytest.mark.slow
 def test_a_rehearsal_keeps_what_loads_and_forgets_what_fails():
     pytest.importorskip("triton")
     command = [sys.executable, Path(__file__).with_name("rehearse.py")]

@@ -52,7 +52,6 @@ def test_the_parts_have_every_kernel():
     assert kernels_in(*(file for files in PARTS.values() for file in files)) == KERNELS - {"probe_kernel"}
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("variants", ["some", pytest.param("all", marks=pytest.mark.slow)])
 def test_every_kernel_compiles_for_hopper_and_fits(part, variants):

@@ -53,6 +53,7 @@ def norm_over_tokens(norm, x):
 @pytest.mark.parametrize(
     ("forward", "reason"), [(llama_norm, "mul at test_near_misses.py"), (norm_over_tokens, "has -2")]
 )
+@pytest.mark.quick_cases(1)
 def test_other_norms(forward, reason, monkeypatch, caplog):
     def change(backbone):
         for norm in (backbone.norm, backbone.layers[0].post_attention_layernorm):
@@ -77,6 +78,7 @@ def lopsided_gate(experts, gate_up):
 
 
 @pytest.mark.parametrize("gate", [halves_gate, lopsided_gate])
+@pytest.mark.quick_cases(1)
 def test_other_activations(gate, monkeypatch, caplog):
     def change(backbone):
         experts = backbone.layers[0].mlp.experts
@@ -155,6 +157,7 @@ def test_a_transformers_that_lacks_what_we_trace(monkeypatch, retraced):
 
 
 @pytest.mark.parametrize("rewriter", passes.LAYER_PASSES, ids=lambda rewriter: rewriter.name)
+@pytest.mark.quick_cases(2)
 def test_a_pass_that_raises_is_undone(rewriter, monkeypatch):
     def broken(scope, run=rewriter.run):
         if run(scope):

@@ -42,6 +42,7 @@ USES = {
 @pytest.mark.oldest
 @pytest.mark.parametrize("with_config", [True, False])
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.quick_cases(11)
 def test_own_loop(use, with_config, route):
     both, steps, results = pair(), [tokens(2, length) for length in (3, 1, 1, 40, 1, 1, 1, 2, 50, 1, 1)], []
     for model in both:
@@ -70,6 +71,7 @@ STEPS = {
 @pytest.mark.oldest
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.quick_cases(8)
 def test_a_step_with_other_arguments(step, hooked, route):
     both, inputs, steps, results = pair(num_hidden_layers=3), padded(4, 9), tokens(12, 2)[..., None], []
     for model in both:

@@ -201,6 +201,7 @@ def test_autocast_and_inference_mode():
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.quick_cases(2)
 def test_random_configs_and_masks(seed, route):
     draw = random.Random(seed).choice
     kv_heads, layers = draw([1, 2, 3]), draw([1, 2, 3])

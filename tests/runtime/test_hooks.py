@@ -58,6 +58,7 @@ def replace(module, _):
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.quick_cases(7)
 def test_forward_hooks(path, route, no_grad):
     """In `generate`, whose later steps are replayed, in a plain forward, and in a step of the caller's own."""
     inputs, ids = padded(11, 6), tokens(2, 19)
@@ -75,6 +76,7 @@ def test_forward_hooks(path, route, no_grad):
 
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("path", PATHS[1:])
+@pytest.mark.quick_cases(13)
 def test_hooks_in_training(path, checkpoints, route):
     both, ids, results = pair(options={"experts": "dense"} if "experts" in path else {}), tokens(2, 13), []
     for model in both:
@@ -133,6 +135,7 @@ DEEDS = {
 
 @pytest.mark.parametrize("deed", DEEDS)
 @pytest.mark.parametrize("site", ["self_attn", "mlp"])
+@pytest.mark.quick_cases(4)
 def test_a_hook_may_change_the_rest_of_its_own_layer(site, deed, route, no_grad):
     def run(model):
         layer, calls = model.get_submodule(LAYER), []

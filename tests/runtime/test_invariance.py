@@ -82,6 +82,7 @@ def assert_invariant(model, length, draw, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.filterwarnings("ignore:gptoss_compile. packed experts are frozen")
+@pytest.mark.quick_cases(2)
 def test_every_route_gives_the_same_bits(seed, route, monkeypatch):
     draw = random.Random(seed)
     torch.manual_seed(seed)

@@ -32,6 +32,7 @@ def groups(prefix, is_padded=False):
     [(6, False, None), (6, True, False), (30, True, None), (30, False, True), (30, True, False)],
 )
 @pytest.mark.parametrize("trained", ["weights", "LoRA"])
+@pytest.mark.quick_cases(5)
 def test_every_gradient_is_stocks(trained, prefix, is_padded, checkpoints):
     """The window is 8. `checkpoints` is `use_reentrant`."""
     both, inputs, results = (

@@ -59,6 +59,7 @@ def trained_on_our_ops(trainer):
     return trainer
 
 
+@pytest.mark.slow
 def test_the_docs_example_follows_stocks_loss_curve(monkeypatch):
     """In fp32, where the curves can be compared closely."""
     first, *others = examples("docs/fine-tuning.md")
@@ -154,6 +155,7 @@ def test_the_first_step_shows_no_kl_and_no_margin():
     assert curve(trained(dpo), "rewards/margins").tolist() == [0]
 
 
+@pytest.mark.slow
 def test_grpo():
     config = trl.GRPOConfig(per_device_train_batch_size=4, num_generations=2, max_completion_length=12, **BRIEF)
     data, said = datasets.Dataset.from_dict({"prompt": TEXTS}), []

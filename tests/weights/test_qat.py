@@ -115,6 +115,7 @@ def test_training_is_stocks_on_the_rounded_weights(name, route):
 
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.quick_cases(1)
 def test_stocks_code_sees_the_rounding_too(implementation):
     (model, stock), ids = trained_pair(), tokens(2, 9)
     optimize(model, experts="qat", disable=["experts"]).set_experts_implementation(implementation)
@@ -162,6 +163,7 @@ def test_ending_it_keeps_the_weights_that_the_forward_used(end):
 
 
 @pytest.mark.parametrize("shard", ["1GB", "300KB"])
+@pytest.mark.quick_cases(1)
 def test_a_trainer_resumes_whole_and_stock_loads_what_it_saves(shard, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
     rows = [{"input_ids": ids, "labels": ids} for ids in [tokenizer(TEXT).input_ids[:24]] * 4]

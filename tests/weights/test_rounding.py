@@ -43,6 +43,7 @@ def taught(tmp_path_factory):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.quick_cases(1)
 def test_a_merged_fine_tune_survives(taught, tmp_path, dtype):
     folder, ids, before, after = taught
     model = PeftModel.from_pretrained(from_pretrained(SMALL_MODEL, dtype=dtype, device_map=DEVICE), folder)

@@ -55,6 +55,7 @@ def test_reference_is_stock(kind):
 
 @pytest.mark.parametrize("kind", MASKS)
 @pytest.mark.parametrize(("queries", "keys"), [(150, 150), (21, 300), (1, 300), (3, 70), (40, 9)])
+@pytest.mark.quick_cases(27)
 def test_masks(device, kind, queries, keys):
     args = inputs(device, queries, keys, torch.bfloat16 if device == "cuda" else torch.float32)
     check(args, make_mask(kind, *args[:2]))
@@ -157,6 +158,7 @@ def gradients(function, args, d_out):
 
 
 @pytest.mark.parametrize("kind", MASKS)
+@pytest.mark.quick_cases(7)
 def test_gradients(device, kind):
     args = inputs(device, 70, 110, torch.bfloat16 if device == "cuda" else torch.float32)
     mask, d_out = make_mask(kind, *args[:2]), torch.randn_like(args[0])

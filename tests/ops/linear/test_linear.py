@@ -46,6 +46,7 @@ def check_linear(x, layer, invariant=False):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("tokens", [1, 6, 20, 70])
+@pytest.mark.quick_cases(11)
 def test_linear(device, tokens, kind):
     check_linear(draw(device, BF16, 1, tokens, 1120), dense(device, BF16, 150, 1120, kind))
 
@@ -132,6 +133,7 @@ def check_qkv(args):
 
 @pytest.mark.parametrize("kinds", [["plain"] * 3, ["lora", "plain", "lora"], ["int8"] * 3], ids=KINDS)
 @pytest.mark.parametrize("shape", [(1, 1), (3, 2), (2, 10), (1, 70)], ids=str)
+@pytest.mark.quick_cases(9)
 def test_qkv_rope(device, shape, kinds):
     check_qkv(qkv_inputs(device, shape, kinds, sizes=(96, 2, 1, 64)))
 

@@ -72,12 +72,14 @@ def test_reference_is_stock():
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (1, 3), (2, 2), (9, 2)])
+@pytest.mark.quick_cases(12)
 def test_matches_stock(path, tokens, top_k):
     check(inputs(path, tokens, inner=64, top_k=top_k))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.quick_cases(5)
 def test_dtypes(device, dtype, tokens):
     check(inputs(device, tokens, dtype))
 
@@ -141,6 +143,7 @@ def test_every_route_on_one_expert(path):
 
 
 @pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.quick_cases(7)
 def test_routes_out_of_range_add_nothing(path, tokens):
     args = inputs(path, tokens, inner=32, top_k=4)
     args[1][:, 1:] = torch.tensor([-1, 5, 2**32 + 1])
@@ -158,6 +161,7 @@ def test_bias_counts_once_over_two_ranks(path):
 
 
 @pytest.mark.parametrize("scale", [40, 115, 136, 160])
+@pytest.mark.quick_cases(7)
 def test_scale_range(path, scale):
     args = inputs(path, 2, inner=32)
     args[7], args[8] = torch.full_like(args[7], scale), torch.zeros_like(args[8])
@@ -198,6 +202,7 @@ def gradients(function, args, d_out):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.quick_cases(2)
 def test_gradients(device, dtype):
     args = inputs(device, 90, dtype)
     d_out = torch.randn_like(args[0])
@@ -276,6 +281,7 @@ def check_layer(args, factors, invariant=False):
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.quick_cases(7)
 def test_residual_and_low_rank_terms(path, tokens):
     args = inputs(path, tokens, inner=64)
     check_layer(args, low_rank(args))
@@ -296,6 +302,7 @@ def test_low_rank_terms_at_real_width(tokens):
 
 
 @pytest.mark.parametrize("tokens", [5, 40])
+@pytest.mark.quick_cases(2)
 def test_gradients_of_the_residual_and_the_factors(device, tokens, monkeypatch):
     monkeypatch.setattr(backward, "CHUNK", 35)
     args = inputs(device, tokens, torch.float32)
