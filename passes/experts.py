@@ -53,7 +53,7 @@ def sizes(x: Any, indices: Any, down_proj: Any, **_: Any) -> tuple[int, ...]:
 def stock_code(x: Tensor, indices: Tensor, weights: Tensor, **settings: Any) -> Callable[[], Any]:
     count, inner, hidden = settings["down_proj"].shape
     config = stock.config(num_local_experts=count, intermediate_size=inner, hidden_size=hidden)
-    experts = stock.module("GptOssExperts", config, **settings)
+    experts = stock.module("GptOssExperts", config, **settings).forward
     return lambda: experts(x, indices, weights)
 
 

@@ -18,7 +18,7 @@ def example(draw: Draw) -> dict[str, Any]:
 
 
 def stock_code(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Callable[[], Any]:
-    norm = stock.module("GptOssRMSNorm", len(weight), weight=weight, variance_epsilon=eps)
+    norm = stock.module("GptOssRMSNorm", len(weight), weight=weight, variance_epsilon=eps).forward
 
     def code() -> tuple[Tensor, Tensor]:
         total = residual + x
@@ -37,7 +37,7 @@ def alone_example(draw: Draw) -> dict[str, Any]:
 
 
 def alone_code(x: Tensor, weight: Tensor, eps: float) -> Callable[[], Any]:
-    norm = stock.module("GptOssRMSNorm", len(weight), weight=weight, variance_epsilon=eps)
+    norm = stock.module("GptOssRMSNorm", len(weight), weight=weight, variance_epsilon=eps).forward
     return lambda: norm(x)
 
 

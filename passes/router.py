@@ -20,7 +20,7 @@ def example(draw: Draw) -> dict[str, Any]:
 
 
 def stock_code(x: Tensor, router: Tensor, bias: Tensor, top_k: int) -> Callable[..., Any]:
-    route = stock.module("GptOssTopKRouter", stock.config(), weight=router, bias=bias, top_k=top_k)
+    route = stock.module("GptOssTopKRouter", stock.config(), weight=router, bias=bias, top_k=top_k).forward
     return lambda rows=x: route(rows)[::-1]
 
 

@@ -23,7 +23,10 @@ def function(name: str) -> Callable[..., Any]:
 
 
 def module(name: str, *arguments: Any, **attributes: Any) -> torch.nn.Module:
-    """A stock module whose parameters and settings are the given tensors and numbers."""
+    """A stock module whose parameters and settings are the given tensors and numbers.
+
+    Our patterns call its `forward`, so that no global hook is traced into them.
+    """
     with torch.device("meta"):
         built = function(name)(*arguments)
     for attribute, value in attributes.items():

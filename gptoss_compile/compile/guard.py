@@ -3,8 +3,10 @@
 Dynamo's guards would do that in a millisecond, which is too long to spend on each layer of each token.
 """
 
+import contextlib
+import contextvars
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,17 @@ from .canonical import own_weights, plain_tensors
 from .reads import Reads
 
 _size = operator.attrgetter("nbytes")
+_stretch = contextvars.ContextVar[object]("stretch", default=None)
+
+
+@contextlib.contextmanager
+def checked_once() -> Iterator[None]:
+    """For a stretch in which this thread runs no user code. A guard that has held in it is not checked again."""
+    token = _stretch.set(object())
+    try:
+        yield
+    finally:
+        _stretch.reset(token)
 
 
 class Guard:
@@ -42,6 +55,7 @@ class Guard:
         self.copies = [each.copy() for each in self.lists]
         self.tensors = [part for tensor in tensors for part in plain_tensors(tensor)]
         self.facts = self._facts()
+        self.held_in: object = None
 
     def _facts(self) -> list[object]:
         """A weight that is given another view of its own memory keeps its address."""
@@ -56,7 +70,11 @@ class Guard:
         ]
 
     def holds(self) -> bool:
-        return not any(self.empty) and self._facts() == self.facts and self.lists == self.copies
+        if (stretch := _stretch.get()) and stretch is self.held_in:
+            return True
+        holds = not any(self.empty) and self._facts() == self.facts and self.lists == self.copies
+        self.held_in = stretch if holds else None
+        return holds
 
 
 def active_mode() -> str:

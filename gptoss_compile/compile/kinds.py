@@ -40,7 +40,7 @@ def _attending(module: nn.Module, hidden: Tensor, cos: Tensor, sin: Tensor, mask
 
 
 def _plain(module: nn.Module, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-    return module(*inputs)
+    return module.forward(*inputs)  # Its hooks, the global ones too, are seen to by whoever calls it.
 
 
 def _loss(head: nn.Module, hidden: Tensor, targets: Tensor, count: Tensor | None = None) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..compile.modules import Attend
 from ..ops.attention.gather import Gather
-from ..ops.attention.table import FIELDS, FIRST, NEVER, ROW, STOP
+from ..ops.attention.table import COUNT, FIELDS, FIRST, NEVER, ORIGIN, PAST, ROW, STOP
 from ..ops.target import has_kernels
 from .kv_cache import KVCache
 from .scheduler import Work
@@ -19,6 +19,7 @@ from .sequence import GROUPS, Numbers
 
 ops = torch.ops.gptoss
 _numbers = itertools.count()
+STAGED = 1 << 15  # Bytes. The driver takes a copy of this size at once, sooner than memory is pinned.
 REREAD = 4  # A copy of the earlier keys pays while there are at most so many for each new token, beside one sequence's.
 
 
@@ -33,7 +34,7 @@ def table_of(rows: ArrayLike, past: ArrayLike, counts: Numbers, origin: ArrayLik
 def pinned(numbers: Numbers, device: torch.device) -> Tensor:
     """A copy from this to the device does not make the host wait."""
     tensor = torch.from_numpy(numbers)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    return tensor.pin_memory() if device.type == "cuda" and numbers.nbytes > STAGED else tensor
 
 
 def upload(numbers: Numbers, device: torch.device) -> Tensor:
@@ -63,18 +64,21 @@ class Batch:
     @classmethod
     def over(cls, cache: KVCache, work: Work, invariant: bool, reads_new_pages: bool = False) -> "Batch":
         cache.make_copies()
-        fields = [(len(each.pages), each.past, count, each.origin, each.stop) for each, count in work]
-        (pages, past, counts, origin, stop), lengths = np.array(fields).T, {count for _, count in work}
-        table = table_of(pages.cumsum() - pages, past, counts, origin, stop)
+        rows, row, first, lengths = [], 0, 0, {count for _, count in work}
+        for each, count in work:
+            rows.append((row, first, each.past, count, each.origin, each.stop))
+            row, first = row + len(each.pages), first + count
+        fields = np.array(rows, np.int64)
+        table = fields if first == len(rows) else fields.repeat(fields[:, COUNT], 0)
         batch = cls(table, lengths.pop() if len(lengths) == 1 else 0, cache.layout.device, invariant)
         batch.cache, batch.stores = cache, batch.length == 1 and not reads_new_pages
         batch.block_table = np.concatenate([each.pages for each, _ in work]).view(np.int64)
-        batch.past, batch.origin = past, origin
+        batch.past, batch.origin = fields[:, PAST], fields[:, ORIGIN]
         return batch
 
     def earlier_keys(self, window: int | None) -> int:
         """How many keys in the cache its sequences see."""
-        return int((self.past - self.origin).clip(0, (window or NEVER) - 1).sum())
+        return sum(np.minimum(np.maximum(self.past - self.origin, 0), (window or NEVER) - 1).tolist())
 
     def numbers(self, size: int) -> Numbers:
         """All that the kernels need, for one upload. Tokens that only fill a bucket see themselves alone."""

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 HIDDEN, COS, SIN, POSITIONS, RESULT, QUERIES, KEYS = "hidden", "cos", "sin", "positions", "result", "queries", "keys"
 BEFORE = -1  # As an edge: the layer has not been looked at yet.
-FIRST_RUN = 4  # Layers. The device starts on them while the host looks the others over.
+FIRST_RUN = 6  # Layers. The device starts on them while the host looks the others over.
 
 
 class Setting(NamedTuple):

@@ -31,6 +31,7 @@ from .attention import are_plain, cache_of
 from .cache import is_uneven
 from .context import Call, PaddedCall
 from .cover import as_stock, stands_aside
+from .ends import Ends
 from .layers import cover_layers
 from .masks import Mask, masks_of
 from .parts import cover_end
@@ -162,7 +163,7 @@ def _padded_call(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Ca
     return call
 
 
-def _with_runner(call: Call, /, **named: Any) -> Any:
+def _with_runner(call: Call, ends: Ends | None, /, **named: Any) -> Any:
     """Stock's forward, on a view that has one layer. That is the runner, which computes the angles too where it can."""
     backbone, masks = call.backbone, named["attention_mask"]
     module, rotary = backbone.module, backbone.rotary
@@ -178,10 +179,11 @@ def _with_runner(call: Call, /, **named: Any) -> Any:
         return module.rotary_emb(hidden, positions)
 
     def layers(hidden: Tensor, attention_mask: Mask, **kwargs: Any) -> Tensor:
-        return Runner(backbone.plan, backbone.state, kwargs, [masks[kind] for kind in backbone.kinds], rotary)(hidden)
+        runner = Runner(backbone.plan, backbone.state, kwargs, [masks[kind] for kind in backbone.kinds], rotary)
+        return runner(hidden, ends)
 
     view: Any = object.__new__(type(module))
-    vars(view).update(vars(module), layers=[layers], rotary_emb=angles)
+    vars(view).update(vars(module), layers=[layers], rotary_emb=angles, **({"norm": ends.norm} if ends else {}))
     try:
         return GptOssModel.forward(view, **named)
     finally:
@@ -189,7 +191,7 @@ def _with_runner(call: Call, /, **named: Any) -> Any:
             vars(module)[HOOKS_INSTALLED] = vars(view)[HOOKS_INSTALLED]
 
 
-def _forward(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Any:
+def _forward(backbone: Backbone, stock: Method, named: dict[str, Any], ends: Ends | None) -> Any:
     masks, waiting = named.get("attention_mask"), gate.get() or (lambda: None)
     given = next(iter(masks.values()), None) if type(masks) is dict else None
     if type(given) is Mask and not given.call.is_finished:
@@ -201,7 +203,7 @@ def _forward(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Any:
         return stock(**named)
     if not (uses_runner := uses_runner and backbone.is_stack and call.backbone is backbone):
         waiting()
-    run, call.gate = functools.partial(_with_runner, call) if uses_runner else stock, gate.get()
+    run, call.gate = functools.partial(_with_runner, call, ends) if uses_runner else stock, gate.get()
     try:
         if not isinstance(call, SharedCall):
             return run(**named)
@@ -239,7 +241,7 @@ def _takes_ranges(module: Any, _: object, reads: list[Reads], records: bool) -> 
 
 
 @replacement("backbone.forward")
-def forward(module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
+def forward(module: Any, stock: Method, *args: Any, _ends: Ends | None = None, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and len(args) <= len(ARGUMENTS):
         named = dict(**dict(zip(ARGUMENTS, args, strict=False)), **kwargs)
         traced.release(cache_of(named))
@@ -255,7 +257,8 @@ def forward(module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     if module.training and torch.is_grad_enabled() and weights.trains_around_frozen(module):
         state.log.warn_once(FROZEN)
     with state.log.call():
-        return _forward(backbone_of(module, state), stock, dict(**dict(zip(ARGUMENTS, args, strict=False)), **kwargs))
+        named = dict(**dict(zip(ARGUMENTS, args, strict=False)), **kwargs)
+        return _forward(backbone_of(module, state), stock, named, _ends)
 
 
 @replacement("backbone._apply")

@@ -11,7 +11,7 @@ from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from ..compile import kinds
 from ..compile.guard import active_mode
-from ..compile.modules import CompiledModule, compiled_of
+from ..compile.modules import BoundGraph, CompiledModule, compiled_of
 from ..compile.reads import Reads, StockCode
 from ..compile.tracing import Input
 from ..log import Fallback, NotFusedError, require
@@ -71,12 +71,17 @@ def _traced(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return traced.part_result(module, kind, args) if fits else None
 
 
-def _fused(module: nn.Module, compiled: CompiledModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    kind = _kind_of(module)
-    require(not kwargs and len(args) == (3 if kind is kinds.EXPERTS else 1) and are_plain(*args), OTHER_ARGUMENTS)
-    bound = compiled.bind(kind, module, tuple(map(Input.of, args)))
+def bind(module: nn.Module, compiled: CompiledModule, inputs: tuple[Input, ...]) -> BoundGraph:
+    """The graph of a part that is about to run. Raises `Fallback`."""
+    require(len(inputs) == (3 if (kind := _kind_of(module)) is kinds.EXPERTS else 1), OTHER_ARGUMENTS)
+    bound = compiled.bind(kind, module, inputs)
     compiled.state.log.ran[compiled.path] = bound.outcomes
-    results = bound(*args)
+    return bound
+
+
+def _fused(module: nn.Module, compiled: CompiledModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    require(not kwargs and are_plain(*args), OTHER_ARGUMENTS)
+    results = bind(module, compiled, tuple(map(Input.of, args)))(*args)
     return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -46,6 +46,15 @@ def can_replay(tokens: int) -> bool:
     return tokens <= MOST_TOKENS * (1 + torch.is_grad_enabled()) and not is_watching_ops()
 
 
+def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """From each second to each first, in one launch for each dtype."""
+    groups: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for pair in pairs:
+        groups.setdefault(pair[0].dtype, []).append(pair)
+    for group in groups.values():
+        torch._foreach_copy_(*zip(*group, strict=True))
+
+
 class Buffer:
     """Memory that graphs read or write: [1, size, ...] or [size, width]. The next graph may write over it."""
 
@@ -143,8 +152,7 @@ class CudaGraphCache:
     def _compute(self, body: Body, entry: _Entry) -> None:
         results = body({name: buffer.whole for name, buffer in entry.inputs.items()})
         entry.results = entry.results or {name: self._buffer(name, x.shape, x.dtype) for name, x in results.items()}
-        if results:
-            torch._foreach_copy_([buffer.whole for buffer in entry.results.values()], [*results.values()])
+        _copy((entry.results[name].whole, x) for name, x in results.items())
 
     def _new_entry(
         self, key: Hashable, inputs: Mapping[str, Tensor | Buffer], names: Iterable[str], size: int
@@ -175,18 +183,16 @@ class CudaGraphCache:
         `key` stands for all else that it reads. It is captured when it comes for the second time, so that what never
         repeats costs nothing.
         """
-        entry, targets, sources = self.entries.get(key) or self._new_entry(key, inputs, names or inputs, size), [], []
+        entry, pairs = self.entries.get(key) or self._new_entry(key, inputs, names or inputs, size), []
         self.entries.move_to_end(key)
         if entry.results and not (entry.replay or entry.has_failed):
             self._capture(body, entry)
         for name, buffer in entry.inputs.items():
             if (x := inputs[name]) is not buffer:
-                targets.append(buffer.holding(shape).part)
-                sources.append(x.holding(shape).part if isinstance(x, Buffer) else x)
+                pairs.append((buffer.holding(shape).part, x.holding(shape).part if isinstance(x, Buffer) else x))
                 if size > shape[0] * shape[1]:
                     buffer.rest.zero_()
-        if targets:
-            torch._foreach_copy_(targets, sources)
+        _copy(pairs)
         if entry.replay:
             entry.replay()
         else:

@@ -2,8 +2,10 @@ import collections
 import concurrent.futures
 import contextlib
 import copy
+import functools
 import gc
 import itertools
+import threading
 from unittest import mock
 
 import pytest
@@ -17,6 +19,7 @@ from gptoss_compile.cli import SMALL_MODEL
 from gptoss_compile.diagnostics.accuracy import median_error
 from gptoss_compile.engine import scheduler
 from gptoss_compile.hf import steps
+from gptoss_compile.hf.generate import loop
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import (
     DEVICE,
@@ -263,6 +266,22 @@ def test_no_needless_step_draws_dropout_noise(both):
         seeded(model, **inputs, eos_token_id=list(range(400)))
         draws.append(torch.rand(2, device=DEVICE))
     assert torch.equal(*draws) and report(both[0]).loop.startswith(FAST)
+
+
+def test_another_threads_change_is_seen_within_a_stretch(both):
+    model, seen, step = both[0], [], loop.Generation.step
+    change = functools.partial(model.model.layers[0].mlp.register_forward_hook, lambda *_: seen.append(1))
+    threads = [threading.Thread(target=change)]
+
+    def step_and_change(self):
+        step(self)
+        while threads:
+            threads[0].start()
+            threads.pop().join()
+
+    with mock.patch.object(loop.Generation, "step", step_and_change):
+        seeded(model, **padded(5), max_new_tokens=1 + loop.STRETCH + 5, eos_token_id=None)
+    assert len(seen) >= 5
 
 
 def test_only_a_users_streamer_has_the_model_checked_for_each_token(both):

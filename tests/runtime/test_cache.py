@@ -172,7 +172,7 @@ def test_one_graph_serves_every_cache(replays):
             each["attention_mask"] = torch.nn.functional.pad(each["attention_mask"], (0, 1), value=1)
             step = tokens(2, 1), each["attention_mask"]
             assert_same(*(m(*step, **{CACHE_ARGUMENT: c}).logits for m, c in zip((model, stock), own, strict=True)))
-    assert len(replays) == 99
+    assert len(replays) == 2 * 99  # The layers, and the norm with the head.
 
 
 @pytest.mark.oldest
@@ -197,7 +197,7 @@ def test_a_step_through_peft_takes_all_the_layers_as_one_graph(replays):
         cache = DynamicCache(config=model.config)
         results.append([model(input_ids=ids, **{CACHE_ARGUMENT: cache}).logits for ids in steps])
     assert_same(*results)
-    assert len(replays) == 5
+    assert len(replays) == 2 * 5
 
 
 def test_a_cache_passes_between_stock_gradients_and_inference_mode(route):

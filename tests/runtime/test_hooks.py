@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gptoss_compile import report
@@ -182,4 +183,30 @@ def test_gradients_of_and_through_attention_weights(use):
             weights.register_hook(lambda gradient: gradient * 3)
         (loss + weights[..., -1].sum() if use == "in the loss" else loss).backward()
         results.append([weights.grad, *(x.grad for x in model.model.layers[1].self_attn.parameters())])
+    assert_same(*results)
+
+
+LATE_CHANGES = {
+    "a hook on the norm": lambda model: model.model.norm.register_forward_hook(lambda _, __, hidden: -hidden),
+    "a hook on the head": lambda model: model.lm_head.register_forward_pre_hook(lambda _, args: args[0].flip(-1)),
+    "another head": lambda model: setattr(model, "lm_head", torch.nn.Sequential(model.lm_head, torch.nn.Tanh())),
+    "another weight": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data * 2),
+    "another epsilon": lambda model: setattr(model.model.norm, "variance_epsilon", 1.0),
+}
+
+
+@pytest.mark.parametrize("change", LATE_CHANGES)
+@torch.no_grad()
+def test_the_last_layers_hook_may_change_a_norm_and_head_that_were_replayed(change, replays):
+    steps, results = tokens(6, 1)[..., None], []
+    for model in pair():
+        cache, calls = transformers.DynamicCache(config=model.config), iter(range(len(steps)))
+
+        def hook(*_, model=model, calls=calls):
+            if next(calls) == 3:
+                LATE_CHANGES[change](model)
+
+        model.model.layers[-1].register_forward_hook(hook)
+        outputs = [model(ids, **{CACHE_ARGUMENT: cache}, output_hidden_states=True) for ids in steps]
+        results.append([(each.logits, each.hidden_states) for each in outputs])
     assert_same(*results)

@@ -163,6 +163,7 @@ def test_a_hook_may_take_a_step_while_hidden_states_are_recorded(route):
 @pytest.mark.filterwarnings("ignore:gptoss_compile")
 def test_a_patched_class_runs_even_under_a_librarys_decorator(patched, route, monkeypatch):
     both, calls = pair(), []
+    pair()[0](tokens(1, 2))  # The first call in a process runs a tiny stock model too.
     module = {"backbone": both[0].model, "rotary": both[0].model.rotary_emb}.get(patched, both[0])
     kind, name = type(module), "__call__" if patched == "call" else "forward"
     stock = getattr(kind, name)
@@ -188,13 +189,14 @@ def test_torch_func_and_forward_mode_get_stocks_derivatives():
     assert_same(*results)
 
 
-def test_global_hooks_see_every_module(route):
+def test_global_hooks_see_every_module(route, retraced):
     both, ids, seen = pair(), tokens(2, 9), []
     assert_same_logits(*both, input_ids=ids)
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module))):
         results = [model(ids).logits for model in both]
     assert_same(*results)
     assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+    assert not reasons(both[0], "experts")
 
 
 class Doubling(torch.nn.Module):

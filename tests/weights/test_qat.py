@@ -18,7 +18,7 @@ from helpers import DEVICE, assert_same, counting_ops, pair, small_stock, tokens
 
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, 0.5),
-    "adamw": lambda weights: torch.optim.AdamW(weights, 0.01, eps=1e-3),
+    "adamw": lambda weights: torch.optim.AdamW(weights, 0.01, eps=1e-3, foreach=False),
     "foreach": lambda weights: torch.optim.AdamW(weights, 0.01, eps=1e-3, foreach=True),
     "fused": lambda weights: torch.optim.AdamW(weights, 0.01, eps=1e-3, fused=True),
 }

@@ -59,6 +59,10 @@ class Answer:
     def is_complete(self) -> bool:
         return self.room <= 0 or bool(self.ended.all())
 
+    @property
+    def goes_on(self) -> bool:
+        return bool(self.arrival) or not self.is_complete
+
     def receive(self) -> Numbers:
         """Waits for the latest tokens alone: other criteria get a stream of their own, beside the next step."""
         assert self.arrival

@@ -1,9 +1,11 @@
 """One call of `generate`, as the engine's loop: all its rows take each step together."""
 
+import contextlib
 from typing import Any
 
 from torch import Tensor
 
+from ...compile.guard import checked_once
 from ...engine.loop import Loop
 from ...engine.plan import Run
 from ...log import Fallback, require
@@ -16,6 +18,7 @@ from .request import RECORDED, Request, is_callers
 from .rows import Abandoned, Called, Scheduled
 from .speculation import Speculation
 
+STRETCH = 16  # Steps. Without callbacks only another thread can change the model, which is looked for this often.
 INTERRUPTED = "the fast loop, calling the model once a callback had put user code in it"
 
 
@@ -73,7 +76,7 @@ class Generation(Loop):
         return self.rows.step(answer.sequences[:, -1].long(), self._wait)  # A criterion may have changed them.
 
     def run(self) -> Tensor | None:
-        while self.answer.arrival or not self.answer.is_complete:
+        while self.answer.goes_on:
             try:
                 if (logits := self._logits()) is not None:
                     return logits
@@ -109,8 +112,12 @@ class Generation(Loop):
         speculation = self.speculation
         try:
             self._choose(self.rows.prefill((1, 2, 4, speculation.most + 1) if speculation else (1,)), None)
-            while self.answer.arrival or not self.answer.is_complete:
-                self.step()
+            while self.answer.goes_on:
+                is_alone = isinstance(self.rows, Scheduled) and not (self.steps.refuses_user_code or speculation)
+                with checked_once() if is_alone else contextlib.nullcontext():
+                    for _ in range(STRETCH):
+                        if self.answer.goes_on:
+                            self.step()
         finally:
             self.rows.close()
         self.steps.state.log.loop = self.note + (f", with {speculation}" if speculation else "")

@@ -46,6 +46,8 @@ class Processors:
         self.first, sampling = split_warpers(processors) if splits else ([*processors], None)
         self.sampling = sampling or Sampling()
         self.only_ban = not (self.are_seen or self.calls_back) and {*map(type, self.first)} <= {*MINIMUM_LENGTHS}
+        if self.only_ban:  # Stock makes two that do the same.
+            self.first = [*{(id(x.eos_token_id), _shortest(x)): x for x in self.first}.values()]
         self.banned: dict[int, Tensor] = {}
 
     def _process(self, processor: Any, sequences: Tensor, scores: Tensor) -> Tensor:
