@@ -192,7 +192,10 @@ class CudaGraphCache:
                 pairs.append((buffer.holding(shape).part, x.holding(shape).part if isinstance(x, Buffer) else x))
                 if size > shape[0] * shape[1]:
                     buffer.rest.zero_()
-        _copy(pairs)
+        if len(pairs) == 1:  # As after most hooks. This is quicker to launch.
+            Tensor.copy_(*pairs[0])
+        else:
+            _copy(pairs)
         if entry.replay:
             entry.replay()
         else:

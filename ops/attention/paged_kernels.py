@@ -227,11 +227,11 @@ def tiles_for(q: Tensor, window: int | None, length: int, invariant: bool, paged
     rows = SMALLEST_DOT if short and not invariant else 64
     early = stores and not invariant and tokens <= MAX_TOKENS_TO_LOAD_EARLY
     if q.dtype == torch.float32 or not target_of(q.device).hopper:
-        return Tiles(rows, 32, 2, loads_early=early)
+        return Tiles(rows, 32, 2)
     if early and window:
-        return Tiles(rows, 128, 2, loads_early=True)
+        return Tiles(rows, 128, 2)
     # Looking up a page is a load before the keys', and Triton shares the stages between the two.
-    return Tiles(rows, 64, 5 if paged else 3, loads_early=early)
+    return Tiles(rows, 64, 5 if paged else 3)
 
 
 def _shape(heads: int, k: Tensor, pages: Pages | None, *tile: int | str) -> Shape:
