@@ -1,20 +1,20 @@
-"""The causal LM as the engine's `Model`: a step is an ordinary call of it, on one row that holds all the new tokens."""
+"""The causal LM as the engine's `Model`: a step is a forward of it, on one row that holds all the new tokens."""
 
 import contextlib
 from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import GptOssForCausalLM
+from torch import Tensor
 
 from ..compile import kinds
-from ..compile.guard import Guard, active_mode, autocast_dtype
+from ..compile.guard import active_mode, autocast_dtype
 from ..compile.modules import compiled_of
 from ..compile.tracing import Input
 from ..engine.batch import Batch
 from ..engine.kv_cache import Layout
 from ..engine.plan import BEFORE, Run, Setting
+from ..engine.runner import Runner
 from ..log import Fallback, require
 from ..passes.stock import CACHE_ARGUMENT, is_plain_attention
 from ..runtime import memory
@@ -24,10 +24,10 @@ from . import user_code
 from .backbone import Backbone, backbone_of
 from .context import StepCall
 from .cover import stands_aside
-from .masks import masks_of
-from .parts import cover_end
+from .ends import Ends
+from .masks import Mask, masks_of
+from .outside import Outside
 from .recording import Recording, is_recording
-from .sharing import EMBEDDING
 
 CHUNK = 8192  # Tokens in a step. More would be little faster.
 NOT_RECORDED = dict.fromkeys(("output_hidden_states", "output_attentions", "output_router_logits"), False)
@@ -40,11 +40,17 @@ class Steps:
         self.taps: tuple[int, ...] = ()  # The layers whose results are wanted.
         self.states: list[Tensor] = []  # Those results side by side, for each step.
         self.refuses_user_code = False
-        self.ends: tuple[Guard, Fallback | None] | None = None
+        self._outside: Outside | None = None
 
     @property
     def backbone(self) -> Backbone:
         return backbone_of(self.model.model, self.state)
+
+    @property
+    def outside(self) -> Outside:
+        if not (self._outside and self._outside.guard.holds()):
+            self._outside = Outside(self.model, self.state)
+        return self._outside
 
     @property
     def like(self) -> Tensor:
@@ -67,26 +73,10 @@ class Steps:
         require(is_plain_attention(backbone.implementation or None), "another attention implementation was set")
         require(not (inner.training and inner.gradient_checkpointing), "gradient checkpointing turns the cache off")
 
-    def _check_start(self) -> None:
-        model, inner = self.model, self.model.model
-        require(type(model).forward is GptOssForCausalLM.forward, "the forward is not stock's")
-        for name, module in (("the model", model), ("model", inner), ("model.embed_tokens", inner.embed_tokens)):
-            require(not (found := user_code.around(module)), f"{name} {found}")
-        require(not (found := user_code.inside(inner.embed_tokens)), f"in model.embed_tokens, {found}")
-        require(inner.embed_tokens.max_norm is None, "the embedding rescales its own weights")
-
     def check_start(self) -> None:
         """Raises `Fallback` if user code runs before the first layer."""
         require(not any(user_code.GLOBAL_HOOKS), "there are global module hooks")
-        EMBEDDING.check()
-        if not (self.ends and self.ends[0].holds()):
-            modules, obstacle = [self.model, self.model.model, *self.model.model.embed_tokens.modules()], None
-            try:
-                self._check_start()
-            except Fallback as reason:
-                obstacle = Fallback(str(reason))
-            self.ends = Guard(modules, modules), obstacle
-        require(not self.ends[1], str(self.ends[1]))
+        require(not (found := self.outside.before), found)
 
     def _runs(self, backbone: Backbone, hidden: Input) -> list[Run]:
         angles, runs = hidden._replace(width=backbone.kv_shape[1] // 2), list[Run]()
@@ -108,11 +98,7 @@ class Steps:
         backbone, like = self.backbone, self.like
         require(backbone.rotary, "the rotary embedding has user code, or frequencies that change with the length")
         require(autocast_dtype(like.device) in (None, like.dtype), "autocast changes the model's dtype")
-        cover_end(self.model.lm_head, self.state, "lm_head", nn.Linear)
-        for name, module in (("model.norm", backbone.module.norm), ("lm_head", self.model.lm_head)):
-            require(not (found := user_code.around(module)), f"{name} {found}")
-            if not ((compiled := compiled_of(module)) and compiled.guard and compiled.guard.holds() and compiled.known):
-                require(not (found := user_code.inside(module)), f"in {name}, {found}")
+        require(not (found := self.outside.after), found)
 
     def survey(self) -> list[Run]:
         """Raises `Fallback` unless the whole forward is library code, which would not notice what is skipped."""
@@ -129,8 +115,7 @@ class Steps:
             runs = self.survey()
         except Fallback:
             return None
-        assert self.ends
-        tensors = [x for guard in (self.ends[0], *(run.guard for run in runs)) if guard for x in guard.tensors]
+        tensors = [x for guard in (self.outside.guard, *(run.guard for run in runs)) if guard for x in guard.tensors]
         edits = sum(x._version for x in tensors if not x.is_inference())
         return edits, self.like.data_ptr(), self.backbone.windows, *(run.identity for run in runs)
 
@@ -152,6 +137,24 @@ class Steps:
     def precompile(self, shapes: list[Shape]) -> None:
         precompile(self.backbone, self.like, shapes, True, self.model.lm_head)
 
+    def _is_unobserved(self) -> bool:
+        """Whether all the code around the layers is stock's, so that `behaviour` has checked what it does."""
+        try:
+            self.check_around_layers()
+        except Fallback:
+            return False
+        return self.outside.is_stock
+
+    def _directly(self, call: StepCall, ids: Tensor, masks: dict[str, Mask], named: dict[str, Any]) -> Tensor:
+        """Stock's two forwards, without their wrappers, which would take the host as long as all the rest."""
+        backbone, ends = call.backbone, Ends(self.model, self.model.model)
+        runner = Runner(backbone.plan, self.state, named, [masks[kind] for kind in backbone.kinds], backbone.rotary)
+        try:
+            with self.state.log.call():
+                return ends.head(ends.norm(runner(backbone.module.embed_tokens.forward(ids), ends)))
+        finally:
+            call.finish()
+
     def __call__(
         self, batch: Batch, ids: Tensor, positions: Tensor, keep: Tensor | None, adapter: str | None
     ) -> Tensor:
@@ -162,13 +165,11 @@ class Steps:
         call = StepCall(backbone, batch)
         call.keep, call.taps, call.refuses_user_code = keep, dict.fromkeys(self.taps), self.refuses_user_code
         masks = masks_of(call, layout.dtype, layout.device)
-        given = {
-            "position_ids": positions[None],
-            "attention_mask": masks,
-            CACHE_ARGUMENT: call.cache,
-            "use_cache": True,
-        }
-        logits = self.model(input_ids=ids[None], **given, **NOT_RECORDED, return_dict=True).logits[0]
+        named = {"position_ids": positions[None], CACHE_ARGUMENT: call.cache, "use_cache": True} | NOT_RECORDED
+        if self._is_unobserved():
+            logits = self._directly(call, ids[None], masks, named)[0]
+        else:
+            logits = self.model(input_ids=ids[None], attention_mask=masks, **named, return_dict=True).logits[0]
         if self.taps:
             self.states.append(torch.cat([call.taps[index] for index in self.taps], -1)[0])  # type: ignore[misc]
         return logits if keep is None or call.is_kept else logits[keep]

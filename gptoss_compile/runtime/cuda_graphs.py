@@ -52,7 +52,8 @@ def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     for pair in pairs:
         groups.setdefault(pair[0].dtype, []).append(pair)
     for group in groups.values():
-        torch._foreach_copy_(*zip(*group, strict=True))
+        targets, sources = zip(*group, strict=True)
+        torch._foreach_copy_(targets, sources)
 
 
 class Buffer:

@@ -12,6 +12,7 @@ from typing import cast
 
 import torch
 
+from ..compile.guard import checked_once
 from ..engine.loop import Engine
 from ..engine.requests import Request, Requests
 from ..log import first_line, logger
@@ -138,6 +139,7 @@ class Worker:
     def run(self) -> None:
         """On this thread, until the other ends of all the pipes are closed."""
         threading.Thread(target=self._receive, name="orders", daemon=True).start()
-        self.requests.serve()
+        with checked_once():  # Nothing else has the models.
+            self.requests.serve()
         if self.fatal:
             raise RuntimeError(f"the device failed: {first_line(self.fatal)}")

@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional as F
+from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from gptoss_compile import NotFusedError, optimize, report
+from gptoss_compile.hf.steps import Steps
 from helpers import DEVICE, assert_same, assert_same_logits, padded, pair, seeded, stock_model, tokens, with_lora
 from patches import PATCHES, changing, halved
 
@@ -118,3 +121,22 @@ def test_a_patched_loss_counts_under_loss_only():
     for patch in (contextlib.nullcontext(), changing(F, "cross_entropy", halved)):
         with patch:
             assert_same(*(model.train()(ids, labels=ids).loss for model in both))
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", ["a call", "the output"])
+def test_a_step_skips_stocks_wrappers_only_while_nothing_in_them_is_patched(name, route):
+    def negated(stock, *args, **kwargs):
+        outputs = stock(*args, **kwargs)
+        if hasattr(outputs, "logits"):
+            outputs.logits = -outputs.logits
+        return outputs
+
+    both, inputs = pair(), padded(5) | {"eos_token_id": None}
+    where = (torch.nn.Module, "_call_impl") if name == "a call" else (gpt_oss, "MoeCausalLMOutputWithPast")
+    with mock.patch.object(Steps, "_directly", autospec=True, side_effect=Steps._directly) as directly:
+        before, steps = seeded(both[0], **inputs), directly.call_count
+        with changing(*where, negated):
+            ours, theirs = (seeded(model, **inputs) for model in both)
+        assert torch.equal(ours, theirs) and not torch.equal(ours, before) and directly.call_count == steps > 0
+        assert torch.equal(seeded(both[0], **inputs), before) and directly.call_count == 2 * steps
