@@ -5,8 +5,10 @@ Dynamo's guards would do that in a millisecond, which is too long to spend on ea
 
 import contextlib
 import contextvars
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -20,7 +22,11 @@ from ..hf.views import real_config
 from .canonical import own_weights, plain_tensors
 from .reads import Reads
 
+_chosen = operator.itemgetter(adapters.ACTIVE, adapters.MERGED)
 _size = operator.attrgetter("nbytes")
+# These are made anew to the same effect. Nothing that is guarded holds the first, and the second is compared by value.
+_REMADE = dict.fromkeys(("_gradient_checkpointing_func", adapters.ACTIVE))
+_UNHELD = (bool, dict, list, set)
 _stretch = contextvars.ContextVar[object]("stretch", default=None)
 
 
@@ -32,6 +38,10 @@ def checked_once() -> Iterator[None]:
         yield
     finally:
         _stretch.reset(token)
+
+
+def _identities(own: dict[str, Any]) -> dict[str, int]:
+    return dict(zip(named := own | _REMADE, map(id, named.values()), strict=True))
 
 
 class Guard:
@@ -46,15 +56,17 @@ class Guard:
         dicts += [hooks for module in hooked for hooks in user_code.hooks_of(module)]
         tensors = [x for module in modules for x in own_weights(module).values()]
         dicts += [vars(tensor) for tensor in tensors if hasattr(tensor, "__tensor_flatten__")]
-        settings = [vars(module)[name] for module in filter(adapters.is_lora, modules) for name in adapters.SETTINGS]
-        dicts += [each for each in settings if isinstance(each, dict)]
+        loras = [vars(module) for module in filter(adapters.is_lora, modules)]
+        dicts += [own[name] for own in loras for name in adapters.DICTS]
         self.modules, self.reads = modules, [*set(reads)]
         self.dicts = [*{id(each): each for each in dicts if each}.values()]
         self.empty = [each for each in dicts if not each]  # Most are, and that is quicker to ask than a version.
-        self.lists = [each for each in settings if isinstance(each, list)]
-        self.copies = [each.copy() for each in self.lists]
+        self.loras, self.chosen = loras, [(copy(own[adapters.ACTIVE]), copy(own[adapters.MERGED])) for own in loras]
         self.tensors = [part for tensor in tensors for part in plain_tensors(tensor)]
-        self.facts = self._facts()
+        self.identities = {id(vars(module)): _identities(vars(module)) for module in modules}
+        # So that no id is reused. Containers that count are in `dicts`, and others may hold a user's activations.
+        self.held = [x for module in modules for x in (vars(module) | _REMADE).values() if not isinstance(x, _UNHELD)]
+        self.facts, self.versions = self._facts(), [*map(dict_version, self.dicts)]
         self.held_in: object = None
 
     def _facts(self) -> list[object]:
@@ -64,17 +76,31 @@ class Guard:
             *map(base.data_ptr, tensors),
             *map(_size, tensors),
             *map(base.is_contiguous, tensors),
-            *map(dict_version, self.dicts),
             *map(type, self.modules),
             *[(reads.hold(), reads.foreign) for reads in self.reads],
         ]
 
+    def _are_dicts_as_they_were(self) -> bool:
+        """A module's attribute that was set and set back counts as unchanged, as `training` is by every trainer."""
+        if (versions := [*map(dict_version, self.dicts)]) != self.versions:
+            changed = itertools.compress(self.dicts, map(operator.ne, versions, self.versions))
+            if any(self.identities.get(id(each)) != _identities(each) for each in changed):
+                return False
+            self.versions = versions
+        return True
+
     def holds(self) -> bool:
         if (stretch := _stretch.get()) and stretch is self.held_in:
             return True
-        holds = not any(self.empty) and self._facts() == self.facts and self.lists == self.copies
+        holds = not any(self.empty) and self._are_dicts_as_they_were()
+        holds = holds and self._facts() == self.facts and [*map(_chosen, self.loras)] == self.chosen
         self.held_in = stretch if holds else None
         return holds
+
+    def is_over_same_objects(self, other: "Guard") -> bool:
+        """If so, keeping both keeps nothing more alive."""
+        ours, theirs = ([*map(id, (*x.modules, *x.tensors, *x.held))] for x in (self, other))
+        return ours == theirs
 
 
 def active_mode() -> str:

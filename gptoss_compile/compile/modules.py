@@ -28,6 +28,7 @@ from .tracing import TURNED_OFF, Input, Mode
 if TYPE_CHECKING:
     from ..engine.plan import Plan
 
+MOST_STATES = 4
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]  # Of q, k, v, the sinks and the scale.
 
 
@@ -124,18 +125,44 @@ def _class_reads(classes: frozenset[type]) -> Reads:
     return Reads((), classes, ("forward", "__call__"))
 
 
+class Findings:
+    """What is known about a module in one state, for as long as its `guard` holds."""
+
+    def __init__(self, kind: Kind, module: nn.Module) -> None:
+        named = dict(module.named_modules(remove_duplicate=False))
+        self.known: dict[tuple[str, Mode], BoundGraph | str] = {}
+        self.plan: Plan | None = None  # For a layer that is called by itself.
+        self.reads: list[Reads] = []
+        # The modules inside at whose hooks the graph can be cut.
+        self.parts: dict[str, nn.Module] = {path: named[path] for path in kind.parts if path in named}
+        self.obstacle = user_code.inside(module, self.parts) or stock.unknown_implementation(module)
+        if len(self.parts) < len(kind.parts):
+            self.obstacle = "one of its modules is missing"
+        if self.obstacle:  # It may be a patch on a class, which will go again.
+            self.reads.append(_class_reads(frozenset(filter(None, map(user_code.known_class, named.values())))))
+        weights = {f"{path}.{name}": x for path, each in named.items() for name, x in own_weights(each).items()}
+        self.packed = [x for x in weights.values() if isinstance(x, Packed)]
+        self.dtypes = {x.dtype for name, x in weights.items() if "lora_" not in name}
+        self.guard = self.new_guard(module)
+
+    def new_guard(self, module: nn.Module) -> Guard:
+        """Hooks on the module itself and on its `parts` are not watched here: they change no trace."""
+        named = dict(module.named_modules(remove_duplicate=False))
+        return Guard([*named.values()], [named[name] for name in named.keys() - {"", *self.parts}], self.reads)
+
+
 class CompiledModule:
     """What is known about one module. It lives on the module, and never follows the module into a copy."""
 
     def __init__(self, state: State, path: str) -> None:
         self.state, self.path = state, path
-        self.guard: Guard | None = None
-        self.known: dict[tuple[str, Mode], BoundGraph | str] = {}
-        self.parts: dict[str, nn.Module] = {}  # The modules inside at whose hooks the graph can be cut.
-        self.reads: list[Reads] = []
-        self.obstacle, self.packed, self.dtypes = "", list[Tensor](), set[torch.dtype]()
-        self.plan: Plan | None = None  # For a layer that is called by itself.
+        self.history: list[Findings] = []  # The latest first.
         self.watched: tuple[Guard, object] | None = None  # For the guards of someone else's `torch.compile`.
+
+    @property
+    def found(self) -> Findings:
+        """As of the latest `bind`."""
+        return self.history[0]
 
     def __reduce__(self) -> tuple[object, ...]:
         from .. import _revive
@@ -149,33 +176,28 @@ class CompiledModule:
             refuse_misses(outcomes)
         return outcomes
 
-    def _new_guard(self, module: nn.Module) -> Guard:
-        """Hooks on the module itself and on its `parts` are not watched here: they change no trace."""
-        named = dict(module.named_modules(remove_duplicate=False))
-        return Guard([*named.values()], [named[name] for name in named.keys() - {"", *self.parts}], self.reads)
+    def _look_at(self, kind: Kind, module: nn.Module) -> Findings:
+        """Trainers turn adapters and `training` off and on in each step, so a few earlier states are kept."""
+        for found in self.history:
+            if found.guard.modules[0] is module and found.guard.holds():
+                break
+        else:
+            found = Findings(kind, module)
+        if not self.history or found is not self.found:
+            earlier = [x for x in self.history if x is not found and x.guard.is_over_same_objects(found.guard)]
+            if self.history and not earlier and (backbone := self.state.kept.backbone):
+                backbone.plan.places.clear()  # Its runs for other settings would keep the replaced weights alive.
+            self.history = [found, *earlier][:MOST_STATES]
+        return found
 
-    def _look_at(self, kind: Kind, module: nn.Module) -> None:
-        named = dict(module.named_modules(remove_duplicate=False))
-        self.plan = None
-        self.known, self.reads, self.parts = {}, [], {path: named[path] for path in kind.parts if path in named}
-        self.obstacle = user_code.inside(module, self.parts) or stock.unknown_implementation(module)
-        if len(self.parts) < len(kind.parts):
-            self.obstacle = "one of its modules is missing"
-        if self.obstacle:  # It may be a patch on a class, which will go again.
-            self.reads.append(_class_reads(frozenset(filter(None, map(user_code.known_class, named.values())))))
-        weights = {f"{path}.{name}": x for path, each in named.items() for name, x in own_weights(each).items()}
-        self.packed = [x for x in weights.values() if isinstance(x, Packed)]
-        self.dtypes = {x.dtype for name, x in weights.items() if "lora_" not in name}
-        self.guard = self._new_guard(module)
-
-    def _bind(self, kind: Kind, module: nn.Module, mode: Mode) -> BoundGraph:
+    def _bind(self, kind: Kind, module: nn.Module, found: Findings, mode: Mode) -> BoundGraph:
         copy, options, (dtype, _, _, device) = canonical_copy(module), self.state.options, mode.inputs[0]
         if options.invariant and (mode.autocast or (ops := implementation(device, dtype)).startswith("portable")):
             cause = "autocast changes the model's dtype" if mode.autocast else f"the ops run as {ops}"
             raise NotFusedError(f"invariant=True cannot be kept: {cause}")
         trace = trace_for(kind, module, description := describe(copy), mode, options)
-        self.reads.append(trace.reads)
-        self.guard = self._new_guard(module)
+        found.reads.append(trace.reads)
+        found.guard = found.new_guard(module)
         if trace.obstacle.startswith("Dynamo"):
             self.state.log.warn_once(f"some of the model runs as stock, because {trace.obstacle}")
         if trace.graph is None or trace.reads.foreign:
@@ -190,19 +212,18 @@ class CompiledModule:
 
     def bind(self, kind: Kind, module: nn.Module, inputs: tuple[Input, ...]) -> BoundGraph:
         """The graph for the module as it is now. Raises `Fallback`."""
-        if self.guard is None or self.guard.modules[0] is not module or not self.guard.holds():
-            self._look_at(kind, module)
-        require(not self.obstacle, self.obstacle)
-        if (autocast := autocast_dtype(inputs[0].device)) and {autocast} == self.dtypes | {inputs[0].dtype}:
+        found = self._look_at(kind, module)
+        require(not found.obstacle, found.obstacle)
+        if (autocast := autocast_dtype(inputs[0].device)) and {autocast} == found.dtypes | {inputs[0].dtype}:
             autocast = None  # It would change nothing.
-        mode = Mode(inputs, autocast, torch.is_grad_enabled() and any(x.requires_grad for x in self.packed))
-        if (bound := self.known.get((kind.name, mode))) is None:
+        mode = Mode(inputs, autocast, torch.is_grad_enabled() and any(x.requires_grad for x in found.packed))
+        if (bound := found.known.get((kind.name, mode))) is None:
             try:
-                bound = self._bind(kind, module, mode)
+                bound = self._bind(kind, module, found, mode)
             except Fallback as obstacle:
                 bound = str(obstacle)
             if bound != TURNED_OFF:
-                self.known[kind.name, mode] = bound
+                found.known[kind.name, mode] = bound
         if isinstance(bound, str):
             raise Fallback(bound)
         return bound
@@ -219,6 +240,6 @@ class CompiledModule:
 
 def compiled_of(module: nn.Module) -> CompiledModule | None:
     """None if the model was restored while a wrapper held on to our forward. A shallow copy gets one of its own."""
-    if (compiled := vars(module).get(COMPILED)) and compiled.guard and compiled.guard.modules[0] is not module:
+    if (compiled := vars(module).get(COMPILED)) and compiled.history and compiled.found.guard.modules[0] is not module:
         compiled = vars(module)[COMPILED] = CompiledModule(compiled.state, compiled.path)
     return compiled

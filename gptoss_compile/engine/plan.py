@@ -201,7 +201,7 @@ class _Planner:
             self.modules += layer.modules()
             raise
         finally:
-            self.reads += compiled.reads
+            self.reads += compiled.found.reads
 
     def _next_cut(self, place: Place, parts: dict[str, nn.Module]) -> tuple[int, Cuts]:
         """The next edge at which Python runs, and the cuts up to there."""
@@ -219,14 +219,16 @@ class _Planner:
         return place.bound.last, Cuts(place.cuts.replaced, frozenset(read))
 
     def _guard_between(self, bound: BoundGraph, start: int, stop: int, layer: nn.Module) -> None:
-        graph, parts = bound.graph, bound.owner.parts
+        graph, parts = bound.graph, bound.owner.found.parts
         apart = [x for path, x in parts.items() if graph.place(path, False) > stop or graph.place(path, True) <= start]
         outside = {inner for module in apart for inner in module.modules()}
         self.modules += [module for module in layer.modules() if module not in outside]
 
     def _add_piece(self, place: Place, layer: Any) -> Place:
         bound, run, recording, index = place.bound, self.run, self.setting.recording, place.index
-        parts = {path: layer.get_submodule(path) for path in kinds.LAYER.parts} if place.real else bound.owner.parts
+        parts = (
+            {path: layer.get_submodule(path) for path in kinds.LAYER.parts} if place.real else bound.owner.found.parts
+        )
         stop, cuts = self._next_cut(place, parts)
         segment, outcomes = bound.segment(place.edge, stop, cuts)
         self._guard_between(bound, place.edge, stop, layer)

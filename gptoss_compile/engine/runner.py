@@ -163,7 +163,7 @@ class Runner:
 
     def _module(self, place: Place) -> nn.Module:
         layer = self.plan.layers[place.index]
-        return layer.get_submodule(place.path) if place.real else place.bound.owner.parts.get(place.path, layer)
+        return layer.get_submodule(place.path) if place.real else place.bound.owner.found.parts.get(place.path, layer)
 
     def _call_of(self, place: Place, values: Sequence[Value], has_kwargs: bool = True) -> hooks.Entered:
         """The module at this edge, with the arguments that stock would give it."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-SETTINGS = ("scaling", "lora_variant", "_active_adapter", "merged_adapters")  # Containers that peft edits in place.
+DICTS, ACTIVE, MERGED = ("scaling", "lora_variant"), "_active_adapter", "merged_adapters"  # peft edits these in place.
 PARTS = ("lora_A", "lora_B", "lora_dropout")
 
 

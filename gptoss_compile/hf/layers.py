@@ -49,16 +49,16 @@ def _is_run_again(layer: Any, mask: object) -> bool:
 
 
 def _has_hooks_inside(compiled: CompiledModule) -> bool:
-    return any(map(hooks.has_exit_hooks, compiled.parts.values()))
+    return any(map(hooks.has_exit_hooks, compiled.found.parts.values()))
 
 
 def _run(layer: Any, compiled: CompiledModule, bound: BoundGraph, named: dict[str, Any], hidden: Tensor) -> Tensor:
     if type(mask := named.pop("attention_mask", None)) is Mask:  # Our own checkpoint runs this alone again.
         mask = mask.as_first_seen_by(layer)
-    compiled.plan = compiled.plan or Plan([layer])
+    compiled.found.plan = compiled.found.plan or Plan([layer])
     is_unread = _is_run_again(layer, mask) and not _has_hooks_inside(compiled)
     with sum_unread() if is_unread else contextlib.nullcontext():
-        return Runner(compiled.plan, compiled.state, named, [mask], bound=bound)(hidden)
+        return Runner(compiled.found.plan, compiled.state, named, [mask], bound=bound)(hidden)
 
 
 def _checkpoints(layer: Any) -> bool:

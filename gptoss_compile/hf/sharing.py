@@ -102,7 +102,7 @@ def _require_alike(backbone: "Backbone", like: Tensor) -> None:
         if not (type(layer) is GptOssDecoderLayer and (compiled := compiled_of(layer))) or user_code.around(layer):
             raise Fallback("user code")
         require(not compiled.bind(kinds.LAYER, layer, (hidden, angles, angles)).drops_out, "dropout")
-        require(not any(map(hooks.has_exit_hooks, compiled.parts.values())), "user code")
+        require(not any(map(hooks.has_exit_hooks, compiled.found.parts.values())), "user code")
 
 
 def shared_call(rows: PaddedCall, named: dict[str, Any], like: Tensor) -> SharedCall | None:

@@ -147,7 +147,7 @@ class _Recomputed(torch.autograd.Function):
 
 def recomputed(module: Any, bound: BoundGraph, mask: Mask, inputs: Sequence[Tensor], is_unread: bool) -> Tensor:
     """If the result `is_unread`, nothing is computed: the backward needs only the inputs. Raises `Fallback`."""
-    call, router = mask.call, bound.owner.parts[kinds.ROUTER_PATH]
+    call, router = mask.call, bound.owner.found.parts[kinds.ROUTER_PATH]
     # The graph hides the gradient of the router's logits. With trl's kind of checkpointing, they only balance the load.
     function = module._gradient_checkpointing_func if module.gradient_checkpointing and module.training else None
     balances = getattr(function, "keywords", {}).get("use_reentrant") is False

@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import types
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -12,7 +14,7 @@ from accuracy import assert_accurate
 from transformers.models.gpt_oss import modeling_gpt_oss
 
 from gptoss_compile import optimize, report
-from gptoss_compile.compile import traces
+from gptoss_compile.compile import modules, traces
 from gptoss_compile.diagnostics.accuracy import median_error
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import (
@@ -117,6 +119,41 @@ def test_two_adapters_at_once_merged_and_disabled(route):
             torch.manual_seed(0)
             change(model)
         assert_same_logits(*both, **inputs)
+
+
+@pytest.mark.oldest
+def test_switching_back_and_forth_as_trainers_do_binds_nothing_again(route):
+    both, inputs = [with_lora(model, target_modules=["q_proj"]) for model in pair()], padded(4, 11)
+    for model in both:
+        torch.manual_seed(0)
+        model.add_adapter("ref", peft.LoraConfig(r=8, target_modules=["q_proj"], init_lora_weights=False))
+    changes = (
+        lambda m: m.set_adapter("ref"),
+        lambda m: m.set_adapter("default"),
+        lambda m: m.base_model.disable_adapter_layers(),
+        lambda m: m.base_model.enable_adapter_layers(),
+    )
+    with mock.patch.object(modules, "canonical_copy", side_effect=modules.canonical_copy) as bound:
+        for _ in range(3):
+            bound.reset_mock()
+            for change in changes:
+                for model in both:
+                    change(model.train().eval())
+                assert_same_logits(*both, **inputs)
+    assert not bound.called
+
+
+def test_an_earlier_state_keeps_nothing_of_the_users_alive():
+    model, ids = pair()[0], tokens(1, 5)
+    mlp, kept = model.model.layers[0].mlp, []
+    for wrap in (lambda x: [x], lambda x: x, lambda x: types.SimpleNamespace(x=x)):
+        mlp.stash = wrap(torch.zeros(1, device=ids.device))
+        kept.append(weakref.ref(mlp.stash[0] if isinstance(mlp.stash, list) else getattr(mlp.stash, "x", mlp.stash)))
+        model(ids)
+    del mlp.stash
+    model(ids)
+    gc.collect()
+    assert [each() for each in kept] == [None] * 3
 
 
 def test_a_class_that_is_patched_after_the_first_call(monkeypatch, route):
