@@ -101,7 +101,7 @@ def test_one_layer_offloaded():
         small_stock(dtype=torch.float32),
         tokens(2, 9),
     )
-    assert_same_logits(model, stock, ["mxfp4_moe"], input_ids=ids)
-    assert any("graph break" in miss.reason for miss in report(model).misses)
-    assert torch.equal(*(m.generate(ids, max_new_tokens=1, do_sample=False) for m in (model, stock)))
-    assert "offloaded" in report(model).loop
+    assert_same_logits(model, stock, ["attention", "experts"], input_ids=ids)
+    assert {miss.reason for miss in report(model).misses} == {"it has a wrapped forward"}
+    assert torch.equal(*(m.generate(ids, max_new_tokens=4, do_sample=False) for m in (model, stock)))
+    assert report(model).loop == "the fast loop, calling the model, since the model has a wrapped forward"
