@@ -5,7 +5,9 @@ import contextlib
 import copy
 from unittest import mock
 
+import pytest
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from benchmarks import models
@@ -21,6 +23,10 @@ FAMILIES = {
     "experts": ("mxfp4_moe", "_experts"),
     "norm": ("add_rms_norm", "_rms_norm", "_norm_route"),
 }
+
+
+def not_on_oldest(reason):
+    return pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason=f"in transformers 5.17, {reason}")
 
 
 def stock_model(dtype=torch.float32, **settings):

@@ -10,7 +10,7 @@ from gptoss_compile import NotFusedError, from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL, TEXT
 from gptoss_compile.engine.batch import Batch
 from gptoss_compile.runtime import memory
-from helpers import DEVICE, compiles, pair, small_stock, stock_model, tokens, with_lora
+from helpers import DEVICE, compiles, not_on_oldest, pair, small_stock, stock_model, tokens, with_lora
 
 PAGE_SIZE = "page_size" if "page_size" in ContinuousBatchingConfig.__dataclass_fields__ else "block_size"
 
@@ -138,6 +138,7 @@ def test_streaming_cancelling_and_pausing():
     assert seen == [expected[: count + 1] for count in range(30)] and not manager.is_running()
 
 
+@not_on_oldest("generate_batch returns one sample for each prompt")
 def test_several_samples_and_their_log_probabilities(no_grad):
     (model, stock), prompt = pair(), tokens(1, 40)[0].tolist()
     config = GenerationConfig(max_new_tokens=6, do_sample=True, temperature=0.5, top_k=0, num_return_sequences=3)

@@ -20,6 +20,7 @@ from helpers import (
     assert_same_logits,
     compiles,
     counting_ops,
+    not_on_oldest,
     padded,
     pair,
     small_stock,
@@ -115,6 +116,7 @@ def test_hidden_states_and_router_outputs():
     assert not report(model).misses
 
 
+@not_on_oldest("stock lets packed documents see each other")
 def test_positions_pack_documents_as_in_stock(route):
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0], [*range(15)]], device=DEVICE)
     for use_cache in (False, True):
