@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from ..hf import user_code
+from ..hf import hooks, user_code
 from ..log import Fallback, NotFusedError, refuse_misses, require
 from ..ops.library import without_autograd
 from ..ops.packed import Packed
@@ -145,6 +145,10 @@ class Findings:
         self.dtypes = {x.dtype for name, x in weights.items() if "lora_" not in name}
         self.guard = self.new_guard(module)
 
+    @property
+    def has_hooked_parts(self) -> bool:
+        return any(map(hooks.has_exit_hooks, self.parts.values()))
+
     def new_guard(self, module: nn.Module) -> Guard:
         """Hooks on the module itself and on its `parts` are not watched here: they change no trace."""
         named = dict(module.named_modules(remove_duplicate=False))
@@ -180,14 +184,14 @@ class CompiledModule:
         """Trainers turn adapters and `training` off and on in each step, so a few earlier states are kept."""
         for found in self.history:
             if found.guard.modules[0] is module and found.guard.holds():
-                break
-        else:
-            found = Findings(kind, module)
-        if not self.history or found is not self.found:
-            earlier = [x for x in self.history if x is not found and x.guard.is_over_same_objects(found.guard)]
-            if self.history and not earlier and (backbone := self.state.kept.backbone):
-                backbone.plan.places.clear()  # Its runs for other settings would keep the replaced weights alive.
-            self.history = [found, *earlier][:MOST_STATES]
+                return found if found is self.found else self._remember(found)
+        return self._remember(Findings(kind, module))
+
+    def _remember(self, found: Findings) -> Findings:
+        earlier = [x for x in self.history if x is not found and x.guard.is_over_same_objects(found.guard)]
+        if self.history and not earlier and (backbone := self.state.kept.backbone):
+            backbone.plan.places.clear()  # Its runs for other settings would keep the replaced weights alive.
+        self.history = [found, *earlier][:MOST_STATES]
         return found
 
     def _bind(self, kind: Kind, module: nn.Module, found: Findings, mode: Mode) -> BoundGraph:

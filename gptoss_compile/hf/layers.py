@@ -21,7 +21,7 @@ from ..passes.graph import plain_path
 from ..passes.stock import CACHE_ARGUMENT
 from ..runtime import training
 from ..state import State
-from . import hooks, traced, user_code
+from . import traced, user_code
 from .attention import cache_of, inputs_of
 from .cover import compiled_to_run, cover, require_plain
 from .masks import Mask, call_of
@@ -48,15 +48,11 @@ def _is_run_again(layer: Any, mask: object) -> bool:
     )
 
 
-def _has_hooks_inside(compiled: CompiledModule) -> bool:
-    return any(map(hooks.has_exit_hooks, compiled.found.parts.values()))
-
-
 def _run(layer: Any, compiled: CompiledModule, bound: BoundGraph, named: dict[str, Any], hidden: Tensor) -> Tensor:
     if type(mask := named.pop("attention_mask", None)) is Mask:  # Our own checkpoint runs this alone again.
         mask = mask.as_first_seen_by(layer)
     compiled.found.plan = compiled.found.plan or Plan([layer])
-    is_unread = _is_run_again(layer, mask) and not _has_hooks_inside(compiled)
+    is_unread = _is_run_again(layer, mask) and not compiled.found.has_hooked_parts
     with sum_unread() if is_unread else contextlib.nullcontext():
         return Runner(compiled.found.plan, compiled.state, named, [mask], bound=bound)(hidden)
 
@@ -70,7 +66,7 @@ def _fused(layer: Any, compiled: CompiledModule, named: dict[str, Any]) -> Tenso
     bound = compiled.bind(kinds.LAYER, layer, tuple(map(Input.of, inputs)))
     if checkpoints := _checkpoints(layer):
         named |= dict.fromkeys({CACHE_ARGUMENT, "past_key_values"} & named.keys())
-    if torch.is_grad_enabled() and call_of(mask) and cache_of(named) is None and not _has_hooks_inside(compiled):
+    if torch.is_grad_enabled() and call_of(mask) and cache_of(named) is None and not compiled.found.has_hooked_parts:
         with contextlib.suppress(Fallback):
             return training.recomputed(layer, bound, named["attention_mask"], inputs, _is_run_again(layer, mask))
     del named["hidden_states"]

@@ -22,7 +22,7 @@ from ..log import Fallback, require
 from ..ops.attention import mask as masking
 from ..ops.attention.table import ROW, ranges
 from ..runtime.cuda_graphs import can_replay
-from . import hooks, user_code
+from . import user_code
 from .context import Call, PaddedCall
 from .recording import guard_gradient
 
@@ -102,7 +102,7 @@ def _require_alike(backbone: "Backbone", like: Tensor) -> None:
         if not (type(layer) is GptOssDecoderLayer and (compiled := compiled_of(layer))) or user_code.around(layer):
             raise Fallback("user code")
         require(not compiled.bind(kinds.LAYER, layer, (hidden, angles, angles)).drops_out, "dropout")
-        require(not any(map(hooks.has_exit_hooks, compiled.found.parts.values())), "user code")
+        require(not compiled.found.has_hooked_parts, "user code")
 
 
 def shared_call(rows: PaddedCall, named: dict[str, Any], like: Tensor) -> SharedCall | None:
