@@ -120,10 +120,8 @@ class Collector:
         self.calls.append("end")
 
 
-def assert_same_cache(ours, theirs, real=None):
-    """`real` marks the columns that are not padding, which the fast loop skips."""
+def assert_same_cache(ours, theirs):
     assert len(ours.layers) == len(theirs.layers)
     for a, b in zip(ours.layers, theirs.layers, strict=True):
         assert a.get_seq_length() == b.get_seq_length() and a.keys.shape == b.keys.shape and type(a) is type(b)
-        kept = 1 if real is None else real[:, None, a.get_seq_length() - a.keys.shape[2] : a.get_seq_length(), None]
-        assert_same((a.keys * kept, a.values * kept), (b.keys * kept, b.values * kept))
+        assert_same((a.keys, a.values), (b.keys, b.values))

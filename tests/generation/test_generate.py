@@ -134,6 +134,13 @@ def test_scores_and_logits(both):
     assert_same((ours.sequences, ours.scores, ours.logits), (theirs.sequences, theirs.scores, theirs.logits))
 
 
+def test_a_padded_calls_cache_may_be_used_without_its_mask(both):
+    inputs, more = padded(3, 9), tokens(2, 2)
+    results = [seeded(model, **inputs, max_new_tokens=2, return_dict_in_generate=True) for model in both]
+    assert report(both[0]).loop.startswith(FAST)
+    assert_same(*(both[1](more, **{CACHE_ARGUMENT: result[CACHE_ARGUMENT]}).logits for result in results))
+
+
 @pytest.mark.parametrize("lengths", [(3,), (12, 20)])
 def test_a_returned_cache_serves_the_next_turn_in_either_model(both, lengths):
     inputs, settings = padded(*lengths), {"return_dict_in_generate": True, "do_sample": True, "eos_token_id": MANY_ENDS}
