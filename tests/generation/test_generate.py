@@ -121,6 +121,13 @@ def test_top_k_keeps_every_tie_of_a_users_scores(both):
     assert_same_tokens(both, **padded(5, 9), **flat)
 
 
+def test_top_k_keeps_every_tie_of_the_models_logits(route):
+    both = pair(vocab_size=1024)
+    for model in both:
+        model.lm_head.weight.data.zero_()
+    assert_same_tokens(both, **padded(5, 9), do_sample=True, top_k=5)
+
+
 def test_scores_and_logits(both):
     settings = {
         "return_dict_in_generate": True,

@@ -128,14 +128,16 @@ def test_a_second_derivative_raises_by_every_route(part, route):
 
 @pytest.mark.oldest
 @pytest.mark.filterwarnings("ignore:gptoss_compile")
-@pytest.mark.parametrize("how", ["retain_grad", "a hook", "grad", "grad of the last"])
+@pytest.mark.parametrize("how", ["retain_grad", "a hook", "grad", "grad of the last", "grad with weights"])
 def test_gradients_of_router_logits(how, route):
     both, ids = pair(), tokens(2, 9)
 
     def router_gradients(model):
         outputs = model.train()(ids, labels=ids, output_router_logits=True, use_cache=False)
         if how.startswith("grad"):
-            return torch.autograd.grad(outputs.loss, outputs.router_logits[how != "grad" :])
+            logits = outputs.router_logits[how == "grad of the last" :]
+            weights = [model.model.embed_tokens.weight] if how == "grad with weights" else []
+            return torch.autograd.grad(outputs.loss, [*logits, *weights])
         seen = []
         for logits in outputs.router_logits:
             logits.retain_grad() if how == "retain_grad" else logits.register_hook(seen.append)
