@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -23,6 +23,15 @@ class Fallback(Exception):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Fallback(reason)
+
+
+def why_not(check: Callable[..., object], *args: object) -> str:
+    """The reason of the `Fallback` that a check raises, or ""."""
+    try:
+        check(*args)
+    except Fallback as reason:
+        return str(reason)
+    return ""
 
 
 @dataclass(frozen=True)

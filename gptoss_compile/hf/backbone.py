@@ -21,7 +21,7 @@ from ..compile.traced import decided
 from ..engine.kv_cache import Layout
 from ..engine.plan import Plan
 from ..engine.runner import Runner
-from ..log import Fallback, NotFusedError, require
+from ..log import Fallback, NotFusedError, require, why_not
 from ..passes.stock import MASK_BUILDER, is_plain_attention
 from ..runtime.precompile import precompile
 from ..state import Kept, State, state_of
@@ -61,19 +61,15 @@ def _check(code: StockCode, reads: list[Reads]) -> None:
         reads += [code.reads] if code.reads else []
 
 
-def _obstacle(module: Any, reads: list[Reads]) -> str:
-    """Why our masks cannot stand for stock's, or ""."""
-    try:
-        require(type(module).forward is GptOssModel.forward, "the backbone's forward is not one that we know")
-        _check(LOOP, reads)
-        _check(MASKS, reads)
-        require(set(module.config.layer_types) <= set(behaviour.LAYER_KINDS), "the model has layers of an unknown type")
-        with as_stock():
-            code = GptOssModel.forward, *(getattr(gpt_oss, name) for name in MASK_FUNCTIONS)
-            require(behaviour.is_known(*code), "the backbone's forward is not one that we know")
-    except Fallback as reason:
-        return str(reason)
-    return ""
+def _check_masks(module: Any, reads: list[Reads]) -> None:
+    """Raises `Fallback` unless our masks can stand for stock's."""
+    require(type(module).forward is GptOssModel.forward, "the backbone's forward is not one that we know")
+    _check(LOOP, reads)
+    _check(MASKS, reads)
+    require(set(module.config.layer_types) <= set(behaviour.LAYER_KINDS), "the model has layers of an unknown type")
+    with as_stock():
+        code = GptOssModel.forward, *(getattr(gpt_oss, name) for name in MASK_FUNCTIONS)
+        require(behaviour.is_known(*code), "the backbone's forward is not one that we know")
 
 
 class Backbone:
@@ -92,7 +88,7 @@ class Backbone:
         self.is_causal = getattr(config, "is_causal", True)
         self.is_stack = 0 < len(self.layers) <= min(len(self.kinds), config.num_hidden_layers)
         self.reads: list[Reads] = []
-        self.obstacle, self.rotary = _obstacle(module, self.reads), self._plain_rotary()
+        self.obstacle, self.rotary = why_not(_check_masks, module, self.reads), self._plain_rotary()
         self.plan = Plan(self.layers, self.reads)
         self.guard = Guard([module, module.layers, module.rotary_emb], [module.rotary_emb], self.reads)
 
@@ -235,7 +231,7 @@ def _takes_ranges(module: Any, _: object, reads: list[Reads], records: bool) -> 
         cover_layers(module.layers, state)
     if module.training and torch.is_grad_enabled() and weights.trains_around_frozen(module):
         state.log.warn_once(FROZEN)
-    if reason := _obstacle(module, reads) or _mask_readers(module)[0]:
+    if reason := why_not(_check_masks, module, reads) or _mask_readers(module)[0]:
         state.log.warn_once(f"{STOCK_MASKS} {reason}")
     return not reason
 

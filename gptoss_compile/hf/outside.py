@@ -1,7 +1,6 @@
 """Whether user code runs outside the layers: before the first, or after the last."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -9,19 +8,11 @@ from transformers import GptOssForCausalLM
 
 from ..compile.guard import Guard
 from ..compile.reads import Reads, StockCode
-from ..log import Fallback, require
+from ..log import require, why_not
 from ..state import State
 from . import user_code
 from .parts import cover_end
 from .sharing import EMBEDDING
-
-
-def _reason(check: Callable[[], object]) -> str:
-    try:
-        check()
-    except Fallback as reason:
-        return str(reason)
-    return ""
 
 
 @functools.cache
@@ -36,9 +27,9 @@ class Outside:
         self.model, self.inner = model, (inner := model.model)
         cover_end(model.lm_head, state, "lm_head", nn.Linear)
         modules = [model, inner, *(x for end in (inner.embed_tokens, inner.norm, model.lm_head) for x in end.modules())]
-        self.before, self.after = _reason(self._check_before), _reason(self._check_after)
+        self.before, self.after = why_not(self._check_before), why_not(self._check_after)
         calls = _calls_of(frozenset(map(type, modules)))
-        self.is_stock = not _reason(calls.check)  # Nothing that their code looks up is patched either.
+        self.is_stock = not why_not(calls.check)  # Nothing that their code looks up is patched either.
         reads: list[Reads] = [code.reads for code in (calls, EMBEDDING) if code.reads]
         self.guard = Guard(modules, modules, reads)
 
