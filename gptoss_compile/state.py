@@ -12,6 +12,7 @@ from .options import Options
 if TYPE_CHECKING:
     from .hf.backbone import Backbone
     from .hf.generate_batch import Manager
+    from .hf.outside import Outside
     from .runtime.cuda_graphs import CudaGraphCache
 
 ATTRIBUTE = "_gptoss_compile"
@@ -29,6 +30,7 @@ class Kept:
     """What is made on first use. It holds on to weights and to a device's memory."""
 
     backbone: "Backbone | None" = None
+    outside: "Outside | None" = None
     graphs: dict[object, list["CudaGraphCache"]] = field(default_factory=dict)  # Those not in use, for each stream.
     rehearsed: set[object] = field(default_factory=set)
     manager: "Manager | None" = None

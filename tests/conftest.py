@@ -3,6 +3,7 @@ import functools
 import os
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ import interpreter
 
 from benchmarks.harness import free_memory
 from gptoss_compile.compile import traces
+from gptoss_compile.hf.steps import Steps
 from gptoss_compile.ops import target
 from gptoss_compile.passes import fusion, pattern
 from gptoss_compile.runtime.cuda_graphs import CudaGraphCache
@@ -86,6 +88,13 @@ def route(request):
     if request.param == "replayed":
         request.getfixturevalue("replays")
     return request.param
+
+
+@pytest.fixture
+def directly():
+    """Counts the steps that skip stock's two forwards."""
+    with mock.patch.object(Steps, "_directly", autospec=True, side_effect=Steps._directly) as counted:
+        yield counted
 
 
 @pytest.fixture

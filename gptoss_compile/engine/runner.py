@@ -20,7 +20,7 @@ from ..compile.tracing import Input
 from ..hf import hooks, user_code
 from ..hf.attention import Attention, cache_of, inputs_of
 from ..hf.context import Call, UserCodeFound
-from ..hf.ends import Ends
+from ..hf.ends import replayed_logits
 from ..hf.masks import Mask
 from ..hf.parts import cover_parts
 from ..hf.recording import Recording, record
@@ -282,24 +282,27 @@ class Runner:
             return self._resume(place.index + 1)
         return self._leave(place) if place.leaves else self._enter(place)
 
-    def _result(self, place: Place, ends: Ends | None) -> Tensor:
+    def _result(self, place: Place, model: Any) -> Tensor:
         """Any other `place` at the end means that a hook left something that the graphs were not traced for."""
-        if ends and self.replay and self.call and self.call.keep is None:
-            is_fit = place is self.plan.start(place.index, self.setting)
-            if is_fit and (normed := ends.replay(self.replay, self.values[HIDDEN], self.setting.inputs[0])) is not None:
-                return normed
-        return self._tensor(HIDDEN)
+        call = self.call
+        if model and self.replay and call and call.keep is None and place is self.plan.start(place.index, self.setting):
+            with contextlib.suppress(Fallback):
+                return replayed_logits(model, self.replay, self.values[HIDDEN], self.setting.inputs[0])
+        result = self._tensor(HIDDEN)
+        if call and call.keep is not None and not (call.is_kept or self.bound):
+            result, call.is_kept = result.index_select(1, call.keep), True
+        self._wait()
+        return model.lm_head(model.model.norm(result)) if model else result
 
-    def __call__(self, hidden: Tensor, ends: Ends | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, model: nn.Module | None = None) -> Tensor:
+        """The last layer's result, or given the causal LM, its logits."""
         self.values[HIDDEN] = hidden
         try:
             place = self._begin(0) if self.rotary or self.bound else self._resume(0)
             while place.index < len(self.plan.layers):
                 place = self._step(place)
-            result, call = self._result(place, ends), self.call
+            result = self._result(place, model)
             self._wait()
-            if call and call.keep is not None and not (call.is_kept or self.bound):
-                result, call.is_kept = result.index_select(1, call.keep), True
             return result
         finally:
             if self.attention:

@@ -31,7 +31,6 @@ from .attention import are_plain, cache_of
 from .cache import is_uneven
 from .context import Call, PaddedCall
 from .cover import as_stock, stands_aside
-from .ends import Ends
 from .layers import cover_layers
 from .masks import Mask, masks_of
 from .parts import cover_end
@@ -107,6 +106,9 @@ class Backbone:
     def layout(self, like: Tensor) -> Layout:
         return Layout(self.windows, *self.kv_shape, like.dtype, like.device)
 
+    def runner(self, named: dict[str, Any], masks: dict[str, Mask], rotary: nn.Module | None) -> Runner:
+        return Runner(self.plan, self.state, named, [masks[kind] for kind in self.kinds], rotary)
+
 
 def backbone_of(module: nn.Module, state: State) -> Backbone:
     if not ((known := state.kept.backbone) and known.module is module and known.holds()):
@@ -114,7 +116,7 @@ def backbone_of(module: nn.Module, state: State) -> Backbone:
     return known
 
 
-def _padded_call(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Call | None:
+def padded_call(backbone: Backbone, is_wrapped: bool, named: dict[str, Any]) -> Any:
     """None where the masks are the caller's or stock's to make. Bad input is left to stock too."""
     module, cache, padding, ids = backbone.module, cache_of(named), named.get("attention_mask"), named.get("input_ids")
     tokens = named.get("inputs_embeds") if ids is None else ids
@@ -132,7 +134,7 @@ def _padded_call(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Ca
         return None
     if active_mode() or (tokens.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
-    reason = backbone.obstacle or ("" if patching.is_inherited(module, stock) else "the backbone's forward is wrapped")
+    reason = backbone.obstacle or ("the backbone's forward is wrapped" if is_wrapped else "")
     if reason := reason or ("the cache's layers differ in length" if is_uneven(cache, len(backbone.layers)) else ""):
         backbone.state.log.warn_once(f"{STOCK_MASKS} {reason}")
         return None
@@ -159,7 +161,7 @@ def _padded_call(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Ca
     return call
 
 
-def _with_runner(call: Call, ends: Ends | None, /, **named: Any) -> Any:
+def _with_runner(call: Call, /, **named: Any) -> Any:
     """Stock's forward, on a view that has one layer. That is the runner, which computes the angles too where it can."""
     backbone, masks = call.backbone, named["attention_mask"]
     module, rotary = backbone.module, backbone.rotary
@@ -175,11 +177,10 @@ def _with_runner(call: Call, ends: Ends | None, /, **named: Any) -> Any:
         return module.rotary_emb(hidden, positions)
 
     def layers(hidden: Tensor, attention_mask: Mask, **kwargs: Any) -> Tensor:
-        runner = Runner(backbone.plan, backbone.state, kwargs, [masks[kind] for kind in backbone.kinds], rotary)
-        return runner(hidden, ends)
+        return backbone.runner(kwargs, masks, rotary)(hidden)
 
     view: Any = object.__new__(type(module))
-    vars(view).update(vars(module), layers=[layers], rotary_emb=angles, **({"norm": ends.norm} if ends else {}))
+    vars(view).update(vars(module), layers=[layers], rotary_emb=angles)
     try:
         return GptOssModel.forward(view, **named)
     finally:
@@ -187,19 +188,20 @@ def _with_runner(call: Call, ends: Ends | None, /, **named: Any) -> Any:
             vars(module)[HOOKS_INSTALLED] = vars(view)[HOOKS_INSTALLED]
 
 
-def _forward(backbone: Backbone, stock: Method, named: dict[str, Any], ends: Ends | None) -> Any:
+def _forward(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Any:
     masks, waiting = named.get("attention_mask"), gate.get() or (lambda: None)
+    is_wrapped = not patching.is_inherited(backbone.module, stock)
     given = next(iter(masks.values()), None) if type(masks) is dict else None
     if type(given) is Mask and not given.call.is_finished:
-        call, uses_runner = given.call, patching.is_inherited(backbone.module, stock) and not backbone.obstacle
-    elif made := _padded_call(backbone, stock, named):
+        call, uses_runner = given.call, not (is_wrapped or backbone.obstacle)
+    elif made := padded_call(backbone, is_wrapped, named):
         call, uses_runner = made, not torch.is_grad_enabled()
     else:
         waiting()
         return stock(**named)
     if not (uses_runner := uses_runner and backbone.is_stack and call.backbone is backbone):
         waiting()
-    run, call.gate = functools.partial(_with_runner, call, ends) if uses_runner else stock, gate.get()
+    run, call.gate = functools.partial(_with_runner, call) if uses_runner else stock, gate.get()
     try:
         if not isinstance(call, SharedCall):
             return run(**named)
@@ -237,7 +239,7 @@ def _takes_ranges(module: Any, _: object, reads: list[Reads], records: bool) -> 
 
 
 @replacement("backbone.forward")
-def forward(module: Any, stock: Method, *args: Any, _ends: Ends | None = None, **kwargs: Any) -> Any:
+def forward(module: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and len(args) <= len(ARGUMENTS):
         named = dict(**dict(zip(ARGUMENTS, args, strict=False)), **kwargs)
         traced.release(cache_of(named))
@@ -254,7 +256,7 @@ def forward(module: Any, stock: Method, *args: Any, _ends: Ends | None = None, *
         state.log.warn_once(FROZEN)
     with state.log.call():
         named = dict(**dict(zip(ARGUMENTS, args, strict=False)), **kwargs)
-        return _forward(backbone_of(module, state), stock, named, _ends)
+        return _forward(backbone_of(module, state), stock, named)
 
 
 @replacement("backbone._apply")

@@ -1,6 +1,6 @@
 """The last norm and the head. A decode step replays them, since launching them takes longer than they run."""
 
-import contextlib
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -24,30 +24,14 @@ def _bound(module: nn.Module, like: Input) -> BoundGraph:
     return bound
 
 
-class Ends:
-    """For one forward, in which stock's code calls `norm` and `head` in place of the modules."""
+def replayed_logits(model: Any, replay: Replay, hidden: Tensor | Buffer, like: Input) -> Tensor:
+    """Of the last layer's result. Raises `Fallback`."""
+    require(replay.batch.length == 1 and replay.size <= MOST_ROWS, "the step is too large")
+    norm, head = _bound(model.model.norm, like), _bound(model.lm_head, like)
 
-    def __init__(self, model: nn.Module, backbone: nn.Module) -> None:
-        self.owners = (backbone, "norm"), (model, "lm_head")  # A hook may yet replace them.
-        self.normed: Tensor | None = None
+    def body(values: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"logits": head(*norm(values[HIDDEN]))[0]}
 
-    def replay(self, replay: Replay, hidden: Tensor | Buffer, like: Input) -> Tensor | None:
-        """The norm's result, if both could be replayed on the last layer's."""
-        if replay.batch.length == 1 and replay.size <= MOST_ROWS:
-            with contextlib.suppress(Fallback):
-                norm, head = (_bound(getattr(*owner), like) for owner in self.owners)
-
-                def body(values: dict[str, Tensor]) -> dict[str, Tensor]:
-                    return {"normed": (normed := norm(values[HIDDEN])[0]), "logits": head(normed)[0]}
-
-                key, shape = (norm.identity, head.identity, replay.size), replay.shape
-                results = replay.graphs.run(key, body, {HIDDEN: hidden}, shape, replay.size)
-                self.normed, self.logits = (each.holding(shape).part.clone() for each in results.values())
-        return self.normed
-
-    def norm(self, hidden: Tensor) -> Tensor:
-        return hidden if hidden is self.normed else getattr(*self.owners[0])(hidden)
-
-    def head(self, hidden: Tensor) -> Tensor:
-        is_done = self.normed is not None and hidden.is_set_to(self.normed)
-        return self.logits if is_done else getattr(*self.owners[1])(hidden)
+    key = norm.identity, head.identity, replay.size
+    logits = replay.graphs.run(key, body, {HIDDEN: hidden}, replay.shape, replay.size)["logits"]
+    return logits.holding(replay.shape).part.clone()

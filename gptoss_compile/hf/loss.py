@@ -17,10 +17,10 @@ from ..passes.fusion import Outcome
 from ..state import State, state_of
 from . import user_code
 from .cover import stands_aside
-from .ends import Ends
 from .parts import cover_end
-from .patching import Method, is_inherited, is_ours, replacement
-from .views import Proxy, view_of
+from .patching import Method, is_inherited, replacement
+from .steps import Steps
+from .views import Proxy
 
 IGNORED = -100
 
@@ -85,18 +85,6 @@ def _without_logits(model: Any, stock: Method, *args: Any, return_dict: bool | N
     return outputs if (model.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
 
 
-def _with_ends(model: Any, stock: Method) -> Method:
-    """Stock's forward, on a view whose backbone may go on to the logits, if no user code lies between the two."""
-    inner, kind = model.model, type(model)
-    if torch.is_grad_enabled() or not (is_inherited(model, stock) and user_code.is_library_callable(kind.forward)):
-        return stock
-    if not is_ours(inner, inner.forward) or user_code.around(inner) or any(user_code.GLOBAL_HOOKS):
-        return stock
-    ends = Ends(model, inner)
-    view = view_of(model, model=functools.partial(inner.forward, _ends=ends), lm_head=ends.head)
-    return functools.partial(kind.forward, view)
-
-
 @replacement("model.forward")
 def forward(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and _wants_only_loss(model, args, kwargs):
@@ -108,7 +96,7 @@ def forward(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     with state.log.call():
         cover_end(model.lm_head, state, "lm_head", torch.nn.Linear)
         if not _wants_only_loss(model, args, kwargs):
-            return _with_ends(model, stock)(*args, **kwargs)
+            return (is_inherited(model, stock) and Steps(model).for_caller(args, kwargs)) or stock(*args, **kwargs)
         try:
             require(not (mode := active_mode()), mode)
             require(is_inherited(model, stock) and _hides_logits(model), "user code reads the logits")

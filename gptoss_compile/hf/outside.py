@@ -11,6 +11,7 @@ from ..compile.reads import Reads, StockCode
 from ..log import require, why_not
 from ..state import State
 from . import user_code
+from .backbone import RECORDING_FLAGS
 from .parts import cover_end
 from .sharing import EMBEDDING
 
@@ -30,6 +31,8 @@ class Outside:
         self.before, self.after = why_not(self._check_before), why_not(self._check_after)
         calls = _calls_of(frozenset(map(type, modules)))
         self.is_stock = not why_not(calls.check)  # Nothing that their code looks up is patched either.
+        flags = [getattr(each.config, flag) for each in (model, inner) for flag in RECORDING_FLAGS]
+        self.returns_only_logits = model.config.return_dict and not any(flags)  # And the cache, unless a call asks.
         reads: list[Reads] = [code.reads for code in (calls, EMBEDDING) if code.reads]
         self.guard = Guard(modules, modules, reads)
 

@@ -1,36 +1,57 @@
 """The causal LM as the engine's `Model`: a step is a forward of it, on one row that holds all the new tokens."""
 
 import contextlib
+import inspect
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache, GptOssForCausalLM
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast as Outputs
 
 from ..compile import kinds
-from ..compile.guard import active_mode, autocast_dtype
+from ..compile.guard import active_mode, autocast_dtype, checked_once
 from ..compile.modules import compiled_of
 from ..compile.tracing import Input
 from ..engine.batch import Batch
 from ..engine.kv_cache import Layout
 from ..engine.plan import BEFORE, Run, Setting
-from ..engine.runner import Runner
 from ..log import Fallback, require
 from ..passes.stock import CACHE_ARGUMENT, is_plain_attention
 from ..runtime import memory
 from ..runtime.precompile import Shape, precompile
 from ..state import required_state
 from . import user_code
-from .backbone import Backbone, backbone_of
-from .context import StepCall
+from .attention import are_plain, cache_of
+from .backbone import RECORDING_FLAGS, Backbone, backbone_of, gate, padded_call
+from .context import Call, StepCall
 from .cover import stands_aside
-from .ends import Ends
 from .masks import Mask, masks_of
 from .outside import Outside
 from .recording import Recording, is_recording
 
 CHUNK = 8192  # Tokens in a step. More would be little faster.
-NOT_RECORDED = dict.fromkeys(("output_hidden_states", "output_attentions", "output_router_logits"), False)
+NOT_RECORDED = dict.fromkeys(RECORDING_FLAGS, False)
+PLAIN = NOT_RECORDED | {"use_cache": True, "return_dict": True, "inputs_embeds": None, "labels": None}
+CACHE_NAMES = {CACHE_ARGUMENT, "past_key_values"}
+# The layers get the flags that the model's forward names, even if its caller passed none.
+ALWAYS_PASSED_ON = dict.fromkeys(NOT_RECORDED.keys() & inspect.signature(GptOssForCausalLM.forward).parameters, False)
+
+
+def _is_plain_step(named: dict[str, Any]) -> bool:
+    """Whether they bring one more token for each row of a `DynamicCache`, and ask only for the logits."""
+    ids, positions, keep = named.get("input_ids"), named.get("position_ids"), named.get("logits_to_keep", 0)
+    caches = [named[name] for name in named.keys() & CACHE_NAMES]
+    if torch.is_grad_enabled() or [*map(type, caches)] != [DynamicCache] or not caches[0].get_seq_length():
+        return False
+    if not (type(ids) is Tensor and ids.shape[1:] == (1,) and type(keep) is int and keep >= 0):
+        return False
+    if not (positions is None or (are_plain(positions) and positions.shape in (ids.shape, (1, 1)))):
+        return False
+    others = named.keys() - {"input_ids", "attention_mask", "position_ids", "logits_to_keep", *CACHE_NAMES}
+    is_near = positions is None or positions.device == ids.device
+    return is_near and all(name in PLAIN and (named[name] is None or named[name] is PLAIN[name]) for name in others)
 
 
 class Steps:
@@ -40,7 +61,6 @@ class Steps:
         self.taps: tuple[int, ...] = ()  # The layers whose results are wanted.
         self.states: list[Tensor] = []  # Those results side by side, for each step.
         self.refuses_user_code = False
-        self._outside: Outside | None = None
 
     @property
     def backbone(self) -> Backbone:
@@ -48,9 +68,9 @@ class Steps:
 
     @property
     def outside(self) -> Outside:
-        if not (self._outside and self._outside.guard.holds()):
-            self._outside = Outside(self.model, self.state)
-        return self._outside
+        if not ((known := self.state.kept.outside) and known.model is self.model and known.guard.holds()):
+            known = self.state.kept.outside = Outside(self.model, self.state)
+        return known
 
     @property
     def like(self) -> Tensor:
@@ -145,15 +165,33 @@ class Steps:
             return False
         return self.outside.is_stock
 
-    def _directly(self, call: StepCall, ids: Tensor, masks: dict[str, Mask], named: dict[str, Any]) -> Tensor:
+    def _directly(self, call: Call, ids: Tensor, masks: dict[str, Mask], named: dict[str, Any]) -> Tensor:
         """Stock's two forwards, without their wrappers, which would take the host as long as all the rest."""
-        backbone, ends = call.backbone, Ends(self.model, self.model.model)
-        runner = Runner(backbone.plan, self.state, named, [masks[kind] for kind in backbone.kinds], backbone.rotary)
+        backbone = call.backbone
         try:
             with self.state.log.call():
-                return ends.head(ends.norm(runner(backbone.module.embed_tokens.forward(ids), ends)))
+                hidden = backbone.module.embed_tokens.forward(ids)
+                return backbone.runner(named, masks, backbone.rotary)(hidden, self.model)
         finally:
             call.finish()
+
+    def for_caller(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outputs | None:
+        """The model's outputs, if these arguments are those of a step in a caller's own loop, and nothing more."""
+        named = dict(zip(("input_ids", "attention_mask"), args, strict=False), **kwargs)
+        if len(named) < len(args) + len(kwargs) or not _is_plain_step(named):
+            return None
+        with checked_once():
+            if not (self._is_unobserved() and self.outside.returns_only_logits):
+                return None
+            backbone = self.backbone
+        if not (call := padded_call(backbone, False, named)):
+            return None
+        ids, positions, cache, call.gate = named["input_ids"], named.get("position_ids"), cache_of(named), gate.get()
+        positions = torch.arange(call.past, call.past + 1, device=ids.device)[None] if positions is None else positions
+        use_cache = named.get("use_cache") or backbone.use_cache
+        given = {"position_ids": positions, CACHE_ARGUMENT: cache, "use_cache": use_cache} | ALWAYS_PASSED_ON
+        given |= {flag: named[flag] for flag in RECORDING_FLAGS if flag in named and flag not in given}
+        return Outputs(logits=self._directly(call, ids, named["attention_mask"], given), **{CACHE_ARGUMENT: cache})
 
     def __call__(
         self, batch: Batch, ids: Tensor, positions: Tensor, keep: Tensor | None, adapter: str | None

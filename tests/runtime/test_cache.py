@@ -65,14 +65,17 @@ STEPS = {
     "hidden states": lambda mask: {"attention_mask": mask, "output_hidden_states": True},
     "some hidden states": lambda mask: {"output_hidden_states": [1]},
     "a tuple": lambda mask: {"return_dict": False, "use_cache": False},
+    "flags": lambda mask: {"output_attentions": None, "output_router_logits": False, "return_dict": True},
+    "labels": lambda mask: {"labels": mask[:, -1:], "shift_labels": mask[:, -1:].contiguous()},
 }
+DIRECT = {"a mask", "a mask with a hole", "a masked new token", "positions", "one row of positions", "flags"}
 
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.quick_cases(8)
-def test_a_step_with_other_arguments(step, hooked, route):
+@pytest.mark.quick_cases(10)
+def test_a_step_with_other_arguments(step, hooked, route, directly):
     both, inputs, steps, results = pair(num_hidden_layers=3), padded(4, 9), tokens(12, 2)[..., None], []
     for model in both:
         cache, mask, seen = model(**inputs)[CACHE_ARGUMENT], inputs["attention_mask"], []
@@ -91,6 +94,23 @@ def test_a_step_with_other_arguments(step, hooked, route):
         results.append((seen, cache))
     assert_same(results[0][0], results[1][0])
     assert_same_cache(results[0][1], results[1][1])
+    assert directly.call_count == len(steps) * (step in DIRECT)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("setting", ["output_hidden_states", "output_router_logits", "return_dict", "use_cache"])
+def test_a_step_follows_a_change_of_the_config(setting):
+    both, ids, results = pair(), tokens(2, 5), []
+    for model in both:
+        cache = model(ids)[CACHE_ARGUMENT]
+        model(ids[:, :1], **{CACHE_ARGUMENT: cache})
+        setattr(model.config, setting, not getattr(model.config, setting))
+        model.model.config = copy.copy(model.config)
+        model.model.config.return_dict = True  # Stock's outer forward needs that of the inner.
+        outputs = model(ids[:, 1:2], **{CACHE_ARGUMENT: cache})
+        results.append((type(outputs), len(outputs), [x for x in tree_leaves(outputs) if torch.is_tensor(x)]))
+    assert results[0][:2] == results[1][:2]
+    assert_same(results[0][2], results[1][2])
 
 
 def test_a_hook_that_raises_leaves_the_cache_as_stock_does(route):
@@ -197,7 +217,7 @@ def test_a_step_through_peft_takes_all_the_layers_as_one_graph(replays):
         cache = DynamicCache(config=model.config)
         results.append([model(input_ids=ids, **{CACHE_ARGUMENT: cache}).logits for ids in steps])
     assert_same(*results)
-    assert len(replays) == 2 * 5
+    assert len(replays) == 5 + 4  # The head has a graph too, which the step on an empty cache does not take.
 
 
 def test_a_cache_passes_between_stock_gradients_and_inference_mode(route):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch.nn import functional as F
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from gptoss_compile import NotFusedError, optimize, report
-from gptoss_compile.hf.steps import Steps
 from helpers import DEVICE, assert_same, assert_same_logits, padded, pair, seeded, stock_model, tokens, with_lora
 from patches import PATCHES, changing, halved
 
@@ -125,7 +123,7 @@ def test_a_patched_loss_counts_under_loss_only():
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", ["a call", "the output"])
-def test_a_step_skips_stocks_wrappers_only_while_nothing_in_them_is_patched(name, route):
+def test_a_step_skips_stocks_wrappers_only_while_nothing_in_them_is_patched(name, route, directly):
     def negated(stock, *args, **kwargs):
         outputs = stock(*args, **kwargs)
         if hasattr(outputs, "logits"):
@@ -134,9 +132,8 @@ def test_a_step_skips_stocks_wrappers_only_while_nothing_in_them_is_patched(name
 
     both, inputs = pair(), padded(5) | {"eos_token_id": None}
     where = (torch.nn.Module, "_call_impl") if name == "a call" else (gpt_oss, "MoeCausalLMOutputWithPast")
-    with mock.patch.object(Steps, "_directly", autospec=True, side_effect=Steps._directly) as directly:
-        before, steps = seeded(both[0], **inputs), directly.call_count
-        with changing(*where, negated):
-            ours, theirs = (seeded(model, **inputs) for model in both)
-        assert torch.equal(ours, theirs) and not torch.equal(ours, before) and directly.call_count == steps > 0
-        assert torch.equal(seeded(both[0], **inputs), before) and directly.call_count == 2 * steps
+    before, steps = seeded(both[0], **inputs), directly.call_count
+    with changing(*where, negated):
+        ours, theirs = (seeded(model, **inputs) for model in both)
+    assert torch.equal(ours, theirs) and not torch.equal(ours, before) and directly.call_count == steps > 0
+    assert torch.equal(seeded(both[0], **inputs), before) and directly.call_count == 2 * steps
