@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 from transformers import GptOssModel, GptOssPreTrainedModel
 
@@ -34,6 +35,12 @@ class Kept:
     graphs: dict[object, list["CudaGraphCache"]] = field(default_factory=dict)  # Those not in use, for each stream.
     rehearsed: set[object] = field(default_factory=set)
     manager: "Manager | None" = None
+
+    def let_go_of_weights(self) -> None:
+        """Runs for other settings, and a CPU's tapes, would keep replaced weights alive. CUDA graphs hold none."""
+        if self.backbone:
+            self.backbone.plan.places.clear()
+        self.graphs.pop((torch.device("cpu"), None), None)
 
 
 @dataclass

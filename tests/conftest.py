@@ -15,7 +15,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Spares each process half a minute of probing the C++ compiler.
 
-import graph_simulator
 import interpreter
 
 from benchmarks.harness import free_memory
@@ -23,6 +22,7 @@ from gptoss_compile.compile import traces
 from gptoss_compile.hf.steps import Steps
 from gptoss_compile.ops import target
 from gptoss_compile.passes import fusion, pattern
+from gptoss_compile.runtime import cuda_graphs
 from gptoss_compile.runtime.cuda_graphs import CudaGraphCache
 
 ROUTES = ["replayed"] if torch.cuda.is_available() else ["direct", "replayed"]
@@ -69,9 +69,10 @@ def card_given_back(request):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Short calls run as CUDA graphs, simulated without a GPU. The list gets an entry for each replay."""
+    """A CPU replays calls as long as a GPU does, so a stale graph fails there too. The list counts the replays."""
     if not torch.cuda.is_available():
-        graph_simulator.install(monkeypatch)
+        most_tokens = cuda_graphs.most_tokens
+        monkeypatch.setattr(cuda_graphs, "most_tokens", lambda _: most_tokens(torch.device("cuda")))
     seen, capture = [], CudaGraphCache.capture
 
     def counted(self, body):
@@ -83,10 +84,12 @@ def replays(monkeypatch):
 
 
 @pytest.fixture(params=ROUTES)
-def route(request):
+def route(request, monkeypatch):
     """Each way in which this machine can run a short call."""
     if request.param == "replayed":
         request.getfixturevalue("replays")
+    else:
+        monkeypatch.setattr(cuda_graphs, "MOST_TOKENS", 0)
     return request.param
 
 

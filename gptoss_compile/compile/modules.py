@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ..hf import hooks, user_code
 from ..log import Fallback, NotFusedError, refuse_misses, require
+from ..ops import cpu
 from ..ops.library import without_autograd
 from ..ops.packed import Packed
-from ..ops.target import has_kernels, implementation
+from ..ops.target import has_kernels, implementation, target_of
 from ..passes import DISABLED, stock
 from ..passes.fusion import Outcome
 from ..passes.graph import value_of
@@ -59,11 +60,13 @@ class BoundGraph:
     def can_capture(self, segment: Segment) -> bool:
         """Stock's experts read their token counts on the host, except through the bf16 grouped product of sm_90."""
         dtype, _, _, device = self.trace.mode.inputs[0]
-        if self.trace.mode.autocast or not has_kernels(torch.empty(0, dtype=dtype, device=device)):
+        like, is_stock = torch.empty(0, dtype=dtype, device=device), not self.owner.state.options.passes
+        # A CPU runs what it records, which a user's op might count.
+        if self.trace.mode.autocast or not (has_kernels(like) or (cpu.serves(like) and is_stock)):
             return False
         if all(outcome.status == "fused" for outcome in segment.outcomes if outcome.pass_name == "experts"):
             return True
-        return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0) and dtype == torch.bfloat16
+        return target_of(device).wgmma and dtype == torch.bfloat16
 
     @functools.cached_property
     def last(self) -> int:
@@ -189,8 +192,8 @@ class CompiledModule:
 
     def _remember(self, found: Findings) -> Findings:
         earlier = [x for x in self.history if x is not found and x.guard.is_over_same_objects(found.guard)]
-        if self.history and not earlier and (backbone := self.state.kept.backbone):
-            backbone.plan.places.clear()  # Its runs for other settings would keep the replaced weights alive.
+        if self.history and not earlier:
+            self.state.kept.let_go_of_weights()
         self.history = [found, *earlier][:MOST_STATES]
         return found
 

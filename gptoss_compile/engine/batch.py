@@ -71,7 +71,7 @@ class Batch:
         fields = np.array(rows, np.int64)
         table = fields if first == len(rows) else fields.repeat(fields[:, COUNT], 0)
         batch = cls(table, lengths.pop() if len(lengths) == 1 else 0, cache.layout.device, invariant)
-        batch.cache, batch.stores = cache, batch.length == 1 and not reads_new_pages
+        batch.cache, batch.stores = cache, batch.device.type != "cuda" or (batch.length == 1 and not reads_new_pages)
         batch.block_table = np.concatenate([each.pages for each, _ in work]).view(np.int64)
         batch.past, batch.origin = fields[:, PAST], fields[:, ORIGIN]
         return batch

@@ -91,7 +91,7 @@ class Runner:
             thread_state(),
             torch.is_grad_enabled(),
         )
-        self.may_replay = bool(self.call) and not grad and can_replay(self.shape[0] * self.shape[1])
+        self.may_replay = bool(self.call) and not grad and can_replay(self.shape[0] * self.shape[1], hidden.device)
         angles = Input(hidden.dtype, 3, len(rotary.inv_freq), hidden.device) if rotary else Input.of(self.values[COS])  # type: ignore[arg-type]
         recording = self.call.recording if self.call else Recording.now()
         self.setting = Setting(

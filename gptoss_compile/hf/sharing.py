@@ -109,7 +109,7 @@ def shared_call(rows: PaddedCall, named: dict[str, Any], like: Tensor) -> Shared
     """None unless sharing pays, and gives what stock gives."""
     (count, length), ids, positions = rows.shape, named.get("input_ids"), named.get("position_ids")
     tokens, config, grad = count * length, rows.backbone.module.config, torch.is_grad_enabled()
-    least = max(tokens * LEAST_SHARE, WORTH_A_GRAPH[grad] if like.is_cuda and can_replay(tokens) else 0)
+    least = max(tokens * LEAST_SHARE, WORTH_A_GRAPH[grad] if like.is_cuda and can_replay(tokens, like.device) else 0)
     if tokens - length < least or rows.past or rows.holes is not None or rows.documents is not None or ids is None:
         return None
     if positions is not None and not (isinstance(positions, Tensor) and positions.shape in (rows.shape, (1, length))):

@@ -1,4 +1,7 @@
-"""Running a function of a few tensors as a CUDA graph, with a bounded number of graphs that share their memory."""
+"""Running a function of a few tensors as a CUDA graph, with a bounded number of graphs that share their memory.
+
+On a CPU, a `tape` takes the graph's place.
+"""
 
 import collections
 import functools
@@ -15,9 +18,10 @@ from torch import Tensor
 from ..compile.guard import is_watching_ops
 from ..log import Log, first_line
 from ..state import State
-from . import memory
+from . import memory, tape
 
 MOST_TOKENS = 2048  # From here on the device takes longer than the launches do. A backward has twice as many.
+MOST_CPU_TOKENS = 8  # The same for a CPU, where each graph also keeps all its intermediate values.
 MOST_GRAPHS = 1024
 MOST_NUMBERS = 1 << 19  # In a step's tables, nearly all of which name a page.
 SCRATCH = 4 << 30  # Bytes that a graph may need.
@@ -41,9 +45,14 @@ def bucket(tokens: int) -> int:
     return -(-tokens // unit) * unit
 
 
-def can_replay(tokens: int) -> bool:
+def most_tokens(device: torch.device) -> int:
+    grad = torch.is_grad_enabled()
+    return min(MOST_CPU_TOKENS, MOST_TOKENS) * (not grad) if device.type == "cpu" else MOST_TOKENS * (1 + grad)
+
+
+def can_replay(tokens: int, device: torch.device) -> bool:
     """Not where a graph would hide the ops from someone who is watching them."""
-    return tokens <= MOST_TOKENS * (1 + torch.is_grad_enabled()) and not is_watching_ops()
+    return tokens <= most_tokens(device) and not is_watching_ops()
 
 
 def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -127,6 +136,8 @@ class CudaGraphCache:
 
     def capture(self, body: Callable[[], object]) -> Callable[[], None]:
         """Freeing another graph would end a capture, so the garbage collector waits."""
+        if self.device.type == "cpu":
+            return tape.record(body)
         main, collects = torch.cuda.current_stream(self.device), gc.isenabled()
         side = side_stream(main, "capture")
         side.wait_stream(main)
@@ -168,7 +179,7 @@ class CudaGraphCache:
             entry.replay = self.capture(functools.partial(self._compute, body, entry))
         except RuntimeError as error:
             entry.has_failed = True
-            self.log.warn_once(f"a call runs without a CUDA graph, since its capture failed: {first_line(error)}")
+            self.log.warn_once(f"a call is not replayed, since its capture failed: {first_line(error)}")
 
     def run(
         self,

@@ -48,7 +48,7 @@ def _attends(backbone: "Backbone", like: Tensor, shape: Shape, is_cached: bool) 
         table = table_of(np.arange(rows) * length, 0, np.full(rows, length), 0, NEVER)
         batch = Batch(table, length, like.device, backbone.invariant)
     for index, window in enumerate(windows):
-        if can_replay(tokens):
+        if can_replay(tokens, like.device):
             tables = batch.split(upload(batch.numbers(tokens), like.device), tokens)
             yield batch.paged(tables, batch.length_in(tokens), index, window)
         elif is_cached or backbone.invariant:

@@ -152,7 +152,8 @@ def recomputed(module: Any, bound: BoundGraph, mask: Mask, inputs: Sequence[Tens
     function = module._gradient_checkpointing_func if module.gradient_checkpointing and module.training else None
     balances = getattr(function, "keywords", {}).get("use_reentrant") is False
     require(not call.recording.attentions and (balances or not call.recording.routers), "its insides are recorded")
-    require(can_replay(call.shape[0] * call.shape[1]) and bound.can_capture(bound.whole), "it needs no CUDA graph")
+    is_short = can_replay(call.shape[0] * call.shape[1], inputs[0].device)
+    require(is_short and bound.can_capture(bound.whole), "it needs no CUDA graph")
     trained: list[Any] = [bound.weights[place] for place in _trained(bound)]
     require(sum(weight.numel() for weight in trained) <= MOST_TRAINED, "its gradients are too large to copy")
     require(not (bound.drops_out or inputs[1].requires_grad or inputs[2].requires_grad), "it cannot be run again")

@@ -84,7 +84,7 @@ def paged_attention(
     """Causal `sink_attention` over each sequence's earlier keys, which lie in `Pages`, and its new ones.
 
     With no cache, k and v hold the earlier keys too. `length` is the number of new tokens if all sequences have as
-    many, and else 0. It `stores` the new keys only if each sequence has one, and no other sequence reads that one.
+    many, and else 0. On a GPU it `stores` the new keys only if each sequence has one, which no other reads.
     If `invariant`, a query's bits depend on its own sequence alone.
     """
     pages = None
@@ -97,7 +97,7 @@ def paged_attention(
     if pages is None:
         return over_ranges(q, by_head(k), by_head(v), sinks, scale, *_places(table, window))
     if cpu.serves_attention(q, k, v) and pages.keys.dtype == k.dtype:
-        return cpu.paged_attention(q, k, v, sinks, scale, table, window, *pages[:2], pages.block_table, stores)
+        return cpu.paged_attention(q, k, v, sinks, scale, table, window, *pages, stores)
     gather = Gather.of(table, pages.block_table, window)
     if stores:
         gather.store(k, v, pages.keys, pages.values)

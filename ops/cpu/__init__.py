@@ -11,7 +11,7 @@ import mmap
 import struct
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -24,6 +24,7 @@ CODES = {dtype: code for code, dtype in enumerate((*DTYPES, torch.int8, torch.ui
 HUGE_PAGE_BYTES = 2 << 20
 Tensors = tuple[Tensor | None, ...]
 _wanted = contextvars.ContextVar("wanted", default=True)
+_calls = contextvars.ContextVar[list[Callable[[], object]] | None]("calls", default=None)
 
 
 @contextmanager
@@ -34,6 +35,16 @@ def left_out() -> Iterator[None]:
         yield
     finally:
         _wanted.reset(token)
+
+
+@contextmanager
+def recorded(calls: list[Callable[[], object]]) -> Iterator[None]:
+    """Meanwhile each kernel that this thread runs is added to `calls`, with the addresses that it was given."""
+    token = _calls.set(calls)
+    try:
+        yield
+    finally:
+        _calls.reset(token)
 
 
 @functools.cache
@@ -92,9 +103,14 @@ def floats(x: Tensor) -> Tensor:
     return x.float().contiguous()
 
 
+def _call(name: str, fields: bytes) -> None:
+    if not getattr(_library(), name)(struct.pack("q", torch.get_num_threads()) + fields):
+        raise MemoryError(f"{name}: there is no memory for the kernel's scratch space")
+
+
 def run(name: str, tensors: Tensors, sizes: tuple[int, ...], *reals: float) -> None:
     """Fills the fields of the kernel's struct in order, which is much quicker than ctypes' conversion of arguments."""
-    words = [torch.get_num_threads()]
+    words: list[int] = []
     for tensor in tensors:
         if tensor is None:
             words += 0, 0
@@ -102,8 +118,9 @@ def run(name: str, tensors: Tensors, sizes: tuple[int, ...], *reals: float) -> N
             words += address, CODES[tensor.dtype]
         else:
             raise ValueError(f"{name}: a {type(tensor).__name__} on {tensor.device} has no memory on the CPU")
-    if not getattr(_library(), name)(struct.pack(f"{len(words) + len(sizes)}q{len(reals)}d", *words, *sizes, *reals)):
-        raise MemoryError(f"{name}: there is no memory for the kernel's scratch space")
+    _call(name, fields := struct.pack(f"{len(words) + len(sizes)}q{len(reals)}d", *words, *sizes, *reals))
+    if (calls := _calls.get()) is not None:
+        calls.append(functools.partial(_call, name, fields))
 
 
 def _refusal(name: str, **tensors: Tensor | None) -> ValueError:
@@ -189,7 +206,7 @@ def attention(
     A query's bits depend on the keys that it sees and on their order, but not on where they lie.
     """
     bounds = (_by_query(bound, (q.shape[0], q.shape[2])) for bound in (start, end))
-    _attend(q, k, v, sinks, scale, out, (*bounds, None, None, None, None), (0,) * 5)
+    _attend(q, k, v, sinks, scale, out, (*bounds, None, None, None), (0,) * 4)
 
 
 def paged_attention(
@@ -202,6 +219,7 @@ def paged_attention(
     window: int | None,
     keys: Tensor,
     values: Tensor,
+    kv_pointers: Tensor,
     block_table: Tensor,
     stores: bool,
 ) -> Tensor:
@@ -209,9 +227,11 @@ def paged_attention(
     (batch, heads, queries, size), shape, strides = q.shape, keys.shape, keys.stride()
     paged = values.shape == shape and values.stride() == strides and (shape[0], shape[2]) == (k.shape[1], size)
     paged = paged and strides[1:] == (size, 1) and keys.dtype == values.dtype == k.dtype and k.shape[2] == queries
-    if not (paged and table.shape == (batch * queries, 6)):
+    if not (
+        paged and table.shape == (batch * queries, 6) and (kv_pointers.shape, kv_pointers.dtype) == ((3,), torch.int64)
+    ):
         raise _refusal("paged_attention", q=q, k=k, table=table, keys=keys, values=values)
     out = q.new_empty((batch, queries, heads, size))
-    seen = None, None, table.long().contiguous(), keys, values, block_table.int().contiguous()
-    _attend(q, k, v, sinks, scale, out, seen, (window or 0, stores, shape[1], block_table.numel(), strides[0]))
+    seen = None, None, table.long().contiguous(), kv_pointers.contiguous(), block_table.int()
+    _attend(q, k, v, sinks, scale, out, seen, (window or 0, stores, len(block_table), seen[-1].stride(0)))
     return out.transpose(1, 2)

@@ -70,15 +70,17 @@ INLINE void add_products(const Floats* lanes, int64_t steps, const float* number
 
 // q is [batch, kv_heads * group, queries, size] and k and v are [batch, kv_heads, keys, size], each with its strides.
 // out is [batch, queries, kv_heads * group, size]. A query sees the keys from `starts` to before `ends`, which are
-// [batch, queries]. Or else a `table` has an `Entry` for each query, and the earlier keys lie in `old_k` and `old_v`,
-// which are [kv_heads, slots, size]. A `window` of 0 is none.
+// [batch, queries]. Or else a `table` has an `Entry` for each query, and the earlier keys lie in the `pool`,
+// whose keys and values are each [kv_heads, slots, size]. A `window` of 0 is none.
 struct Attention : Kernel {
-    Array q, k, v, sinks, out, starts, ends, table, old_k, old_v, block_table;
-    int64_t batch, queries, keys, kv_heads, group, size, window, stores, slots, listed_pages, old_head_stride;
+    Array q, k, v, sinks, out, starts, ends, table, pool, block_table;
+    int64_t batch, queries, keys, kv_heads, group, size, window, stores, listed_pages, page_stride;
     Strides q_strides, k_strides, v_strides;
     double scale;
 
     const Entry& entry(int64_t token) const { return ((Entry*)table.data)[token]; }
+    Array old(bool values) const { return {(char*)pool.integer(values), k.dtype}; }
+    int64_t old_head_stride() const { return pool.integer(2); }
     int64_t padded_size() const { return ceil_div(size, 16) * 16; }
 
     // The first column that a query sees, and one past the last.
@@ -91,16 +93,16 @@ struct Attention : Kernel {
     // Negative if the column has no page.
     int64_t slot_of(const Sequence& sequence, int64_t column) const {
         const uint64_t at = sequence.row + column / PAGE_COLUMNS;
-        const int64_t page = at < uint64_t(listed_pages) ? ((int32_t*)block_table.data)[at] : -1;
-        return page < slots / PAGE_COLUMNS ? page * PAGE_COLUMNS + column % PAGE_COLUMNS : -1;
+        const int64_t page = at < uint64_t(listed_pages) ? ((int32_t*)block_table.data)[at * page_stride] : -1;
+        return (page + 1) * PAGE_COLUMNS * size <= old_head_stride() ? page * PAGE_COLUMNS + column % PAGE_COLUMNS : -1;
     }
 
     void store_new(const Sequence& sequence, int64_t query) const {
         const int64_t slot = slot_of(sequence, sequence.past + query), at = sequence.key + query;
         for (int64_t head = 0; head < kv_heads && slot >= 0; head++) {
-            const int64_t place = head * old_head_stride + slot * size, bytes = size * size_of(k.dtype);
-            std::memcpy(old_k.at(place), k.at(k_strides.place(head, at, keys)), bytes);
-            std::memcpy(old_v.at(place), v.at(v_strides.place(head, at, keys)), bytes);
+            const int64_t place = head * old_head_stride() + slot * size, bytes = size * size_of(k.dtype);
+            std::memcpy(old(false).at(place), k.at(k_strides.place(head, at, keys)), bytes);
+            std::memcpy(old(true).at(place), v.at(v_strides.place(head, at, keys)), bytes);
         }
     }
 
@@ -111,12 +113,12 @@ struct Attention : Kernel {
         for (int64_t last = key + count, run; key < last; key += run, to += run * width / LANES) {
             const bool is_old = key < sequence.past;
             const Strides& strides = values ? v_strides : k_strides;
-            const Array& from = is_old ? (values ? old_v : old_k) : (values ? v : k);
+            const Array from = is_old ? old(values) : (values ? v : k);
             const int64_t at = sequence.key + key - sequence.past, stride = is_old ? size : strides.position;
             const int64_t slot = is_old ? slot_of(sequence, key) : 0;
             run = is_old ? min(sequence.past - key, PAGE_COLUMNS - key % PAGE_COLUMNS) : keys - at % keys;
             run = min(run, last - key);  // Keys that lie one stride apart.
-            const int64_t place = is_old ? head * old_head_stride + slot * size : strides.place(head, at, keys);
+            const int64_t place = is_old ? head * old_head_stride() + slot * size : strides.place(head, at, keys);
             if (slot < 0)
                 std::memset(to, 0, run * width * sizeof(float));
             else if (stride == width && size == width)

@@ -83,12 +83,13 @@ struct Swiglu : Kernel {
 };
 
 // Each token's weighted sum of the fp32 `results` [rows, width], in the order of its routes. `rows_of` is `Sort`'s.
+// A `residual` is added after the rounding that stock gives the sum.
 struct Combine : Kernel {
-    Array results, rows_of, weights, out;
+    Array results, rows_of, weights, residual, out;
     int64_t tokens, top_k, width;
 
     bool run() const {
-        return parallel(tokens, 4 * tokens * top_k * width, width / LANES, [&](int64_t token, Floats* acc) {
+        return parallel(tokens, 4 * tokens * top_k * width, 2 * width / LANES, [&](int64_t token, Floats* acc) {
             std::memset(acc, 0, width * sizeof(float));
             for (int64_t route = token * top_k; route < (token + 1) * top_k; route++) {
                 if (rows_of.integer(route) < 0) continue;
@@ -98,6 +99,10 @@ struct Combine : Kernel {
                     acc[at] = fma(load<Floats>(from + at * sizeof(Floats)), weight, acc[at]);
             }
             out.write(token * width, width, acc);
+            if (!residual.data) return;
+            out.read(token * width, width, acc), residual.read(token * width, width, acc + width / LANES);
+            for (int64_t at = 0; at < width / LANES; at++) acc[at] += acc[width / LANES + at];
+            out.write(token * width, width, acc);
         });
     }
 };
@@ -106,14 +111,14 @@ struct Combine : Kernel {
 // adds to the products runs one stage at a time. The first two stages each leave a product at the start of `work`, and
 // the second keeps its inputs from `hidden_at` on. `sorted` is `Sort`'s.
 struct Experts : Kernel {
-    Array x, indices, weights, sorted, work, out;
+    Array x, indices, weights, sorted, work, residual, out;
     Projection gate_up, down;
     Layout gate_up_layout, down_layout;
     int64_t tokens, top_k, experts, terms, hidden_at, first_stage, last_stage;
     double alpha, limit;
 
     bool run() const {
-        const int64_t routes = tokens * top_k, inner = down_layout.blocks * BLOCK;
+        const int64_t routes = tokens * top_k, inner = down_layout.blocks * BLOCK, width = down_layout.outputs;
         const Array sources = {sorted.at(routes), INT64}, rows_of = {sorted.at(2 * routes), INT64};
         const Array hidden = {work.at(hidden_at), FP32};
         auto skips = [&](int stage) { return stage < first_stage || last_stage < stage; };
@@ -124,7 +129,7 @@ struct Experts : Kernel {
         const Packed second = {*this, {hidden, {}, sorted, work}, down, down_layout, rows, terms};
         return (skips(0) || first.run()) &&
                (skips(1) || (Swiglu{*this, work, hidden, rows, inner, alpha, limit}.run() && second.run())) &&
-               (skips(2) || Combine{*this, work, rows_of, weights, out, tokens, top_k, down_layout.outputs}.run());
+               (skips(2) || Combine{*this, work, rows_of, weights, residual, out, tokens, top_k, width}.run());
     }
 };
 

@@ -77,10 +77,9 @@ def _forward(
 
         return kernels.forward(x, indices, weights, experts, (first, second), residual, invariant)
     if cpu.serves(x):
-        out = on_cpu.forward(x, indices, weights, experts, (first, second))
-    else:
-        with without_autocast(x):
-            out = reference.reference(x, indices, weights, experts, (first, second))
+        return on_cpu.forward(x, indices, weights, experts, (first, second), residual)
+    with without_autocast(x):
+        out = reference.reference(x, indices, weights, experts, (first, second))
     return out if residual is None else out.add_(residual)
 
 

@@ -33,14 +33,22 @@ def product(x: Tensor, sources: Tensor | None, chosen: Tensor, layer: Projection
     return out
 
 
-def _chunk(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, addends: Addends, out: Tensor) -> None:
+def _chunk(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    addends: Addends,
+    residual: Tensor | None,
+    out: Tensor,
+) -> None:
     gate_up, down, alpha, limit = experts
     (tokens, top_k), (count, width, blocks) = indices.shape, down.scales.shape
     inner, terms = blocks * BLOCK, x.element_size() // 2
     hidden_at = tokens * top_k * max(2 * inner, width)
     routes = x.new_empty((3, tokens * top_k), dtype=torch.int64)
     work = x.new_empty(hidden_at + tokens * top_k * inner, dtype=torch.float32)
-    operands = x.contiguous(), indices.long().contiguous(), floats(weights), routes, work, out
+    operands = x.contiguous(), indices.long().contiguous(), floats(weights), routes, work, residual, out
     tensors = *operands, *_tensors(gate_up), *_tensors(down)
     sizes = *_layout(gate_up), *_layout(down), tokens, top_k, count, terms, hidden_at
 
@@ -68,17 +76,23 @@ def _fits(layer: Projection, count: int, outputs: int, inputs: int) -> bool:
     return shaped and inputs % BLOCK == 0 and blocks.dtype == scales.dtype == torch.uint8
 
 
-def forward(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, addends: Addends = (None, None)) -> Tensor:
-    """`mxfp4_moe`. The addends are for the gate_up and the down product."""
+def forward(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    addends: Addends = (None, None),
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`mxfp4_moe`, plus a `residual` like x. The addends are for the gate_up and the down product."""
     (tokens, width), (count, _, blocks) = x.shape, experts.down.scales.shape
     fit = _fits(experts.gate_up, count, 2 * blocks * BLOCK, width) and _fits(experts.down, count, width, blocks * BLOCK)
+    fit = fit and (residual is None or residual.shape == x.shape)
     if not (fit and x.dtype in DTYPES and weights.shape == indices.shape and indices.shape[0] == tokens):
         raise ValueError(f"mxfp4_moe: x {x.dtype} {list(x.shape)} does not fit the routes or the experts")
-    out = x.new_empty((tokens, width))
-    if tokens <= CHUNK:
-        _chunk(x, indices, weights, experts, addends, out)
-        return out
+    out, residual = x.new_empty((tokens, width)), None if residual is None else floats(residual)
     for first in range(0, tokens, CHUNK):
         some = slice(first, first + CHUNK)
-        _chunk(x[some], indices[some], weights[some], experts, addends, out[some])
+        added = None if residual is None else residual[some]
+        _chunk(x[some], indices[some], weights[some], experts, addends, added, out[some])
     return out

@@ -114,7 +114,7 @@ def test_the_draft_is_replayed_and_another_head_gets_its_own_graph(model, stock,
         assert torch.equal(model.generate(ids, **GREEDY, **using(head)), plain)
         assert len(passes) == 2 and len(drafts) > 4  # One plain run, and the capture.
         assert drafts[-1][1] == reference_draft(head, stock, drafts[-1][0])
-    assert report(model).loop.startswith("the fast loop, replaying CUDA graphs, with 1.")
+    assert report(model).loop.startswith("the fast loop, replaying its steps, with 1.")
 
 
 def test_a_hook_on_the_head_sees_every_draft(model, drafts, replays, recwarn):
@@ -122,7 +122,7 @@ def test_a_hook_on_the_head_sees_every_draft(model, drafts, replays, recwarn):
     head.norm.register_forward_hook(lambda *_: calls.append(1))
     model.generate(tokens(1, 6), **GREEDY, **using(head))
     assert len(calls) == len(drafts) > 2
-    assert any("without a CUDA graph" in str(each.message) for each in recwarn)
+    assert any("not replayed" in str(each.message) for each in recwarn)
 
 
 def test_a_passed_cache_and_a_head_of_another_dtype(model):

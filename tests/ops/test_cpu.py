@@ -23,6 +23,7 @@ from gptoss_compile.ops import cpu, mxfp4, target
 from gptoss_compile.ops.attention import portable
 from gptoss_compile.ops.attention.mask import Mask
 from gptoss_compile.ops.attention.reference import reference as sink_attention
+from gptoss_compile.ops.attention.table import kv_pointers_of
 from gptoss_compile.ops.cpu import build
 from gptoss_compile.ops.moe import on_cpu
 from gptoss_compile.ops.moe.reference import Experts, Projection, swiglu
@@ -240,7 +241,16 @@ def test_paged_attention_gives_the_bits_of_contiguous_keys(kernels, dtype, heads
         block_table[4] = -1
     torch.set_num_threads(3)
     for stores, stored in (False, cache.clone()), (True, after):
-        arguments = sinks, 0.2, torch.tensor(table), window, *cache, block_table, stores
+        arguments = (
+            sinks,
+            0.2,
+            torch.tensor(table),
+            window,
+            *cache,
+            torch.tensor(kv_pointers_of(*cache)),
+            block_table,
+            stores,
+        )
         assert torch.equal(cpu.paged_attention(*map(in_rows, zip(*new, strict=True)), *arguments), in_rows(expected))
         torch.testing.assert_close(cache, stored, atol=0, rtol=0, equal_nan=True)
 
@@ -342,7 +352,7 @@ def test_what_a_kernel_would_misread_is_refused():
         lambda: cpu.rotate(x[None], x[None, :1, :2], x[None, :1, :2]),
         lambda: cpu.top_k_softmax(x, 9),
         lambda: cpu.attention(q, q, q, x[:, 0], 1.0, ends, ends, torch.empty_like(q)),
-        lambda: cpu.paged_attention(q, q, q, x[:, 0], 1.0, ends, None, q[0], q[0], ends[0], True),
+        lambda: cpu.paged_attention(q, q, q, x[:, 0], 1.0, ends, None, q[0], q[0], ends[0], ends[0], True),
         lambda: on_cpu.forward(rows[0][:, :64], *rows[1:], experts),
     ):
         with pytest.raises((ValueError, TypeError)):

@@ -169,10 +169,10 @@ def test_lengths_share_a_bounded_number_of_graphs(replays, monkeypatch):
 
 
 def test_a_capture_that_fails_falls_back_with_one_warning(replays, monkeypatch):
-    """Reading a value on the host ends a capture, in the simulator too."""
+    """Reading a value on the host ends a capture, on a CPU too."""
     (model, stock), ids, call = pair(), tokens(2, 9), BoundGraph.run
     monkeypatch.setattr(BoundGraph, "run", lambda *args: (args[2][0].sum().item(), call(*args))[1])
-    with pytest.warns(UserWarning, match="without a CUDA graph") as caught:
+    with pytest.warns(UserWarning, match="not replayed") as caught:
         assert_same([model(ids).logits for _ in range(3)], [stock(ids).logits] * 3)
     monkeypatch.setattr(BoundGraph, "run", call)
     assert_same_logits(model, stock, input_ids=tokens(1, 5))

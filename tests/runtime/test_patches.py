@@ -34,7 +34,7 @@ def test_a_patch_or_a_mode_after_the_first_call(name, replays, no_grad):
     assert not torch.allclose(before[0], expected[0], atol=1e-3)
     replays.clear()
     assert_same(answers(model, inputs), before)
-    assert not report(model).misses and report(model).loop == "the fast loop, replaying CUDA graphs"
+    assert not report(model).misses and report(model).loop == "the fast loop, replaying its steps"
 
 
 @pytest.mark.parametrize("name", ["topk", "function mode"])

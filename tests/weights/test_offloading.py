@@ -55,7 +55,7 @@ def test_a_model_with_experts_on_the_host_does_all_that_one_on_the_card_does(tmp
     assert torch.cuda.memory_allocated() - before < 0.7 * GIB and "the experts of layers 1-2" in report(model).notes[0]
     for inputs in (padded(70), padded(5, 9, 3)):
         assert torch.equal(seeded(model, **inputs), seeded(whole, **inputs))
-        assert report(model).loop == "the fast loop, replaying CUDA graphs"
+        assert report(model).loop == "the fast loop, replaying its steps"
     ids = tokens(1, 200)
     assert verify(model, ids)
     model.save_pretrained(tmp_path / "again")

@@ -86,7 +86,7 @@ class DFlash(Drafter):
         self.identity = type(head), head.training, config._attn_implementation, repr(vars(config))
         if can_capture and not self.replays:
             cause = "it has hooks, quantized weights or dynamic rotary frequencies"
-            steps.state.log.warn_once(f"the DFlash head runs without a CUDA graph, because {cause}")
+            steps.state.log.warn_once(f"the DFlash head is not replayed, because {cause}")
         if past:
             steps.state.log.warn_once("the DFlash head drafts without the tokens that were already in the cache")
 
@@ -120,7 +120,7 @@ class DFlash(Drafter):
     def _run(self, token: int) -> Tensor:
         """Takes in the unread states. Rows that only fill a graph's size go to slots that are not yet in use."""
         states, block, device = torch.cat(self.unread), np.arange(self.most + 1), self.pool.device
-        replays = self.replays and len(states) <= MOST_ROWS and can_replay(len(states))
+        replays = self.replays and len(states) <= MOST_ROWS and can_replay(len(states), device)
         rows = 1 << max(len(states) - 1, self.most).bit_length() if replays else len(states)
         columns, self.length, self.unread = self.length + np.arange(rows), self.length + len(states), []
         ids, end = np.where(block, self.head.mask_token_id, token), len(block) + self.length

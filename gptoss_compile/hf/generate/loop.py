@@ -53,7 +53,7 @@ class Generation(Loop):
         self.speculation = Speculation(drafter, self.rows, processors, answer) if drafter else None
         steps.refuses_user_code = calls_back  # A callback may put some in the model at any step.
         replays = all(run.can_capture for run in runs)
-        self.note = "the fast loop, " + ("replaying CUDA graphs" if replays else "without a CUDA graph")
+        self.note = "the fast loop, " + ("replaying its steps" if replays else "without replaying its steps")
 
     def waits(self) -> bool:
         """A user's own processor, criterion or streamer may edit weights in place, which no check can see."""
