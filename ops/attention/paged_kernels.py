@@ -12,13 +12,13 @@ from ..launch import launch, prefetch_lines, wait_for_previous
 from ..target import target_of
 from . import empty_result, table
 from .kernels import MOST_SPLITS, PROGRAMS_PER_PROCESSOR, SMALLEST_DOT, merge, precision_of
-from .softmax import LOG2E, LOWEST, NO_KEY, accumulate, attend_tile, load_sinks, load_vectors, store_vectors
+from .softmax import LOG2E, LOWEST, NO_KEY, attend_tile, load_sinks, load_vectors, store_vectors
 from .table import Pages
 
 ROW, FIRST, PAST, COUNT, ORIGIN, STOP, FIELDS = map(tl.constexpr, range(table.FIELDS + 1))
 PAGE_SIZE = tl.constexpr(table.PAGE_SIZE)
 MOST_TOKENS_FOR_SHORT_TILES = 1024  # Such a mixed batch is mostly decoding, where a sequence has one query.
-MAX_TOKENS_TO_LOAD_EARLY = 16  # Up to here every program starts at once, and the kernel's time is its latency.
+FEW_TOKENS = 16  # Up to here every program starts at once, so a window is quickest as one tile.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class Shape:
     precision: str = "ieee"
     invariant: bool = False
     stores: bool = False
-    loads_early: bool = False  # Whether the first tile's keys are loaded while the kernel before still runs.
 
 
 @triton.jit
@@ -165,12 +164,8 @@ def paged_attention_kernel(
         old_keys, old_values = _cache_of(KvPointers, kv_head, SIZE)
         soon = (base + n >= low) & (base + n < tl.minimum(past, high))
         ahead = _slot_bytes(Blocks, row, base + n, soon, SIZE, SHAPE)
-        if SHAPE.loads_early:
-            first_k = load_vectors(_pointers(old_keys + ahead, K, SHAPE), soon, SHAPE.head, BLOCK_D)
-            first_v = load_vectors(_pointers(old_values + ahead, K, SHAPE), soon, SHAPE.head, BLOCK_D)
-        else:
-            prefetch_lines(old_keys + ahead, soon, OVERLAP)
-            prefetch_lines(old_values + ahead, soon, OVERLAP)
+        prefetch_lines(old_keys + ahead, soon, OVERLAP)
+        prefetch_lines(old_values + ahead, soon, OVERLAP)
         row_of_k = first - past
     else:
         row_of_k = row
@@ -182,15 +177,6 @@ def paged_attention_kernel(
     row_max = tl.where(split == 0, load_sinks(Sinks, head), LOWEST)
     row_sum = tl.full((ROWS,), 1.0, tl.float32)
     acc = tl.zeros((ROWS, BLOCK_D), tl.float32)
-    if SHAPE.loads_early:  # The tile lacks only the one new key.
-        d, is_new = tl.arange(0, BLOCK_D), (base + n == past)[:, None]
-        new_at = (token.to(tl.int64) * SHAPE.kv_heads + kv_head) * SHAPE.head + d
-        first_k = tl.where(is_new, tl.load(K + new_at, d < SHAPE.head, 0.0)[None, :], first_k)
-        first_v = tl.where(is_new, tl.load(V + new_at, d < SHAPE.head, 0.0)[None, :], first_v)
-        scores = tl.dot(q, first_k.T, input_precision=PRECISION)
-        scores = tl.where((base + n < high)[None, :], scores, float("-inf"))
-        row_max, row_sum, acc = accumulate(scores, scale * LOG2E, first_v, row_max, row_sum, acc, PRECISION)
-        base += SHAPE.keys
     for offset in range(base, high, SHAPE.keys):
         key = offset + n
         wanted = (key >= low) & (key < high)
@@ -216,22 +202,18 @@ class Tiles(NamedTuple):
     rows: int
     keys: int
     stages: int
-    warps: int = 4
-    loads_early: bool = False
-    programs_per_processor: int = PROGRAMS_PER_PROCESSOR
 
 
 def tiles_for(q: Tensor, window: int | None, length: int, invariant: bool, paged: bool, stores: bool) -> Tiles:
     tokens = q.shape[0] * q.shape[2]
     short = length <= 8 if length else tokens <= MOST_TOKENS_FOR_SHORT_TILES
     rows = SMALLEST_DOT if short and not invariant else 64
-    early = stores and not invariant and tokens <= MAX_TOKENS_TO_LOAD_EARLY
     if q.dtype == torch.float32 or not target_of(q.device).hopper:
-        return Tiles(rows, 32, 2, loads_early=early)
-    if early and window:
-        return Tiles(rows, 128, 2, loads_early=True)
+        return Tiles(rows, 32, 2)
+    if window and stores and not invariant and tokens <= FEW_TOKENS:
+        return Tiles(rows, 128, 2)
     # Looking up a page is a load before the keys', and Triton shares the stages between the two.
-    return Tiles(rows, 64, 5 if paged else 3, loads_early=early)
+    return Tiles(rows, 64, 5 if paged else 3)
 
 
 def _shape(heads: int, k: Tensor, pages: Pages | None, *tile: int | str) -> Shape:
@@ -274,7 +256,7 @@ def forward(
     step = span if length and (length % span == 0 or length == tokens) else 1
     programs = triton.cdiv(tokens, step) * kv_heads
     # A few long sequences would leave most of the device idle.
-    room = tiles.programs_per_processor * target_of(q.device).processors // programs
+    room = PROGRAMS_PER_PROCESSOR * target_of(q.device).processors // programs
     splits = 1 if invariant or window or not pages else max(min(room, MOST_SPLITS), 1)
     out, lse = empty_result(q), q.new_empty(heads, tokens, dtype=torch.float32)
     parts = (lse.new_empty(tokens, heads, splits, head), lse.new_empty(heads, tokens, splits)) if splits > 1 else None
@@ -282,8 +264,8 @@ def forward(
         paged_attention_kernel, (programs, splits), *map(_by_token, (q, k, v)), sinks.contiguous(), fields,
         pages and pages.kv_pointers, pages and pages.block_table, *(parts or (out, lse)), tokens, step,
         window or NO_KEY.value, scale,
-        _shape(heads, k, pages, rows, tiles.keys, precision_of(q), invariant, stores, tiles.loads_early),
-        num_stages=tiles.stages, num_warps=tiles.warps,
+        _shape(heads, k, pages, rows, tiles.keys, precision_of(q), invariant, stores),
+        num_stages=tiles.stages,
     )  # fmt: skip
     if parts:
         merge(*parts, out, lse, tokens)
