@@ -65,8 +65,7 @@ class StreamShape:
 
 class ManyTiles(NamedTuple):
     rows: int
-    short_rows: int  # A smaller tile for an expert's last routes, or 0.
-    extra_rows: int  # How many more its last tile may take instead.
+    heights: tuple[int, ...]  # An expert's last tile takes the first that fits. Each sums one or two powers of two.
     columns: int
     depth: int
     warps: int
@@ -88,9 +87,7 @@ class Shape:
     drains: bool  # Whether the loop ends by waiting for the tensor cores.
     drains_late: bool  # Whether it does so in its last load instead.
     precision: str
-    rows: int
-    short_rows: int
-    extra_rows: int
+    heights: tuple[int, ...]
     columns: int
     depth: int
 
@@ -119,20 +116,20 @@ def few_tiles(single: bool, gated: bool) -> FewTiles:
 def many_tiles(x: Tensor, load: float) -> ManyTiles:
     """`load` is the mean number of routes to an expert."""
     if x.dtype == torch.float32:
-        return ManyTiles(32, 0, 0, 64, 32, 4, 2)
+        return ManyTiles(32, (32,), 64, 32, 4, 2)
     if x.dtype != torch.bfloat16 or not target_of(x.device).hopper:
-        return ManyTiles(16, 0, 0, 64, 128, 4, 3) if load <= 16 else ManyTiles(64, 16, 16, 128, 64, 4, 2)
+        return ManyTiles(16, (16,), 64, 128, 4, 3) if load <= 16 else ManyTiles(64, (16, 64, 80), 128, 64, 4, 2)
     if load < 0.25:
-        return ManyTiles(16, 0, 0, 64, 512, 4, 3)
+        return ManyTiles(16, (16,), 64, 512, 4, 3)
     if load < 1:
-        return ManyTiles(16, 0, 0, 128, 128, 4, 3)
+        return ManyTiles(16, (16,), 128, 128, 4, 3)
     if load <= 16:
-        return ManyTiles(32, 16, 0, 128, 128, 4, 3)
+        return ManyTiles(32, (16, 32), 128, 128, 4, 3)
     if load <= 80:
-        return ManyTiles(64, 32, 16, 128, 64, 4, 4)
-    if load <= 192:
-        return ManyTiles(128, 32, 32, 128, 64, 4, 4)
-    return ManyTiles(256, 64, 32, 128, 64, 8, 4)
+        return ManyTiles(64, (32, 64, 80), 128, 64, 4, 4)
+    if load <= 384:  # Two programs share a processor, which beats one with 256 rows at every load.
+        return ManyTiles(128, (32, 64, 96, 128, 144, 160), 128, 64, 4, 4)
+    return ManyTiles(128, (32, 128, 160), 128, 64, 4, 4)
 
 
 def streamed_groups(x: Tensor, routes: int, experts: Experts, load: float) -> int:
@@ -228,7 +225,7 @@ def many(
     launch(
         moe_many_kernel, (triton.cdiv(n, tiles.columns) * len(routes.tiles),),
         x, words, scales, Strides(*layer.scales.stride()), layer.bias, *routes, out, addend,
-        *(activation or (0.0, 0.0)), Shape(n, x.shape[1], len(out) // len(x), *kind, *tiles[:5]),
+        *(activation or (0.0, 0.0)), Shape(n, x.shape[1], len(out) // len(x), *kind, *tiles[1:4]),
         num_warps=tiles.warps, num_stages=tiles.stages, **({"maxnreg": tiles.registers} if tiles.registers else {}),
     )  # fmt: skip
     return out
@@ -272,7 +269,7 @@ class Plan(NamedTuple):
 
 def plan_many(x: Tensor, indices: Tensor, experts: int, load: float) -> tuple[Routes, ManyTiles]:
     tiles = many_tiles(x, load)
-    return sort_routes(indices, experts, tiles.rows, tiles.extra_rows), tiles
+    return sort_routes(indices, experts, tiles.rows, tiles.heights[-1] - tiles.rows), tiles
 
 
 def plan(x: Tensor, indices: Tensor, experts: Experts, load: float, invariant: bool = False) -> Plan:

@@ -103,14 +103,10 @@ def _transposed_weights(
 
 @triton.jit
 def _product(
-    X: tl.tensor,
-    layer: tl.tuple,
-    tile: tl.tuple,
-    outputs: tl.tuple,
-    SHAPE: tl.constexpr,
-    ROWS: tl.constexpr,
-    EXTRA: tl.constexpr,
+    X: tl.tensor, layer: tl.tuple, tile: tl.tuple, outputs: tl.tuple, SHAPE: tl.constexpr, HEIGHT: tl.constexpr
 ) -> None:
+    ROWS: tl.constexpr = triton.next_power_of_2(HEIGHT + 1) // 2
+    EXTRA: tl.constexpr = HEIGHT - ROWS
     N: tl.constexpr = SHAPE.n
     K: tl.constexpr = SHAPE.k
     COLUMNS: tl.constexpr = SHAPE.columns
@@ -171,11 +167,7 @@ def moe_many_kernel(
     expert, first, count = load_tile(Tiles, tl.program_id(0) // COLUMN_TILES)
     layer, outputs = (Words, Scales, scale_strides, Bias), (Order, Out, Addend, alpha, limit)
     tile = (expert, first, first + count, tl.program_id(0) % COLUMN_TILES * SHAPE.columns)
-    if count == 0:
-        return
-    if SHAPE.short_rows > 0 and count <= SHAPE.short_rows:
-        _product(X, layer, tile, outputs, SHAPE, SHAPE.short_rows, 0)
-    elif SHAPE.extra_rows > 0 and count > SHAPE.rows:
-        _product(X, layer, tile, outputs, SHAPE, SHAPE.rows, SHAPE.extra_rows)
-    else:
-        _product(X, layer, tile, outputs, SHAPE, SHAPE.rows, 0)
+    HEIGHTS: tl.constexpr = SHAPE.heights
+    for size in tl.static_range(len(HEIGHTS)):
+        if count > (HEIGHTS[size - 1] if size else 0) and count <= HEIGHTS[size]:
+            _product(X, layer, tile, outputs, SHAPE, HEIGHTS[size])

@@ -7,6 +7,7 @@ import triton
 
 from gptoss_compile.ops import host, mxfp4
 from gptoss_compile.ops.attention.table import NEVER, PAGE_SIZE, kv_pointers_of
+from gptoss_compile.ops.moe.weight_gradient import add_weight_gradient
 from gptoss_compile.ops.sampling import Draw, choose
 
 op = torch.ops.gptoss
@@ -49,7 +50,7 @@ def experts():
 
     packed = *projection(320, 96), *projection(96, 160)
     factors = [draw(5, 96, 3), draw(5, 3, 320), draw(5, 160, 3), draw(5, 3, 96)]
-    for tokens in (1, 2, 3, 11, 19, 29, 101, 397):
+    for tokens in (1, 2, 3, 11, 19, 29, 101, 181, 397, 1001):
         x, routes = draw(tokens, 96).requires_grad_(tokens == 101), (integers(7, tokens, 3) - 1, draw(tokens, 3))
         out = op._experts(x, *routes, *packed, 1.702, 7.0, x, factors, [1.0, 1.0], False)
         if out.requires_grad:
@@ -57,6 +58,9 @@ def experts():
     for width in (1568, 9248):  # The second is too wide for the streamed kernel.
         wide = [part.contiguous() for part in (*projection(64, width), *projection(width, 32))]
         op.mxfp4_moe(draw(3, width), integers(7, 3, 3) - 1, draw(3, 3), *wide, 1.702, 7.0)
+    gradient = draw(5, 96, 320)
+    add_weight_gradient(gradient, draw(7, 96), draw(21, 320), integers(7, 21) - 1)
+    mxfp4.round_into(*packed[:2], gradient)
     moved = [host.on_host(part, part.device) for part in packed]
     op.mxfp4_moe(draw(1, 96), integers(7, 1, 3) - 1, draw(1, 3), *moved, 1.702, 7.0)
 
