@@ -87,8 +87,7 @@ def qkv_rope(
     layers = list(map(Dense, *fields))
     one_kernel = takes_one_kernel(x, layers, dropout, invariant) and cos.shape[-1] % 8 == 0
     one_kernel &= len(weights[1]) == len(weights[2])
-    adapted = any(down is not None for down in downs)
-    if gain is not None and not (one_kernel and x.shape[:-1].numel() == 1 and not adapted and not invariant):
+    if gain is not None and not (one_kernel and x.shape[:-1].numel() == 1 and not invariant):
         x, gain = norm.forward(x, None, gain, eps)[0], None
     if one_kernel:
         from . import kernels

@@ -52,6 +52,8 @@ def projection_tiles(x: Tensor, layers: Sequence[Dense], invariant: bool) -> Til
     large = sum(layer.weight.numel() for layer in layers) > LARGE
     if tokens == 1 and not invariant:
         rows, depth, warps = (8, 512, 2) if large and weight.dtype == torch.int8 else (4, 1024, 4)
+        if target.hopper and len(layers) == 1 and weight.element_size() == 2 and not large:
+            rows = 8  # All of o_proj's programs then fit beside attention's, and load their weights meanwhile.
         return Tiles(1, rows, depth, warps, 1, ptx=target.ptx)
     streams = _takes_few_path(x) and weight.dtype == x.dtype and x.shape[-1] % 8 == 0 and x.data_ptr() % 16 == 0
     if tokens <= warp.COLUMNS.value and streams and not invariant and (target.hopper or not large):
@@ -59,7 +61,7 @@ def projection_tiles(x: Tensor, layers: Sequence[Dense], invariant: bool) -> Til
         return Tiles(warp.COLUMNS.value, warp.ROWS.value, 0, warps, ahead, ptx=target.ptx)
     block = 16 if tokens <= 16 else 64
     if torch.float32 in (x.dtype, weight.dtype) or not target.hopper:
-        return Tiles(block, 32, 64, 4, 2, precision=dot_precision(x.dtype))
+        return Tiles(block, 32, 64, 4, 3 if target.hopper else 2, precision=dot_precision(x.dtype))
     if weight.dtype == torch.int8:
         # From 64 rows Triton takes wgmma, and in 3.6 that gave wrong sums of widened weights. Widening also orders the
         # inputs differently for each tile, so invariance keeps to one.
@@ -75,7 +77,9 @@ def projection_tiles(x: Tensor, layers: Sequence[Dense], invariant: bool) -> Til
     return Tiles(block, 64, depth, 4, stages, prefetch=tokens > 16 or len(layers) > 1)
 
 
-def _prepared(x: Tensor, layers: Sequence[Dense]) -> tuple[list[Layer], int]:
+def _prepared(
+    x: Tensor, layers: Sequence[Dense], gain: Tensor | None = None, eps: float = 0.0
+) -> tuple[list[Layer], int]:
     """With LoRA's first products done, and their rank. A layer with no adapter borrows another's, scaled by 0."""
     adapted = next((layer for layer in layers if layer.down is not None), None)
     if adapted is None or adapted.down is None:
@@ -84,7 +88,7 @@ def _prepared(x: Tensor, layers: Sequence[Dense]) -> tuple[list[Layer], int]:
     lenders = [adapted._replace(scaling=0.0) if layer.down is None else layer for layer in layers]
     narrow = x.new_empty(len(layers), tokens, rank, dtype=torch.float32)
     downs = tuple(lenders[part % len(layers)].down for part in range(3))
-    launch(narrow_kernel, (rank, tokens, len(layers)), x, downs, narrow, k, 1024)
+    launch(narrow_kernel, (rank, tokens, len(layers)), x, downs, gain, eps, narrow, k, 1024)
     parts = zip(layers, narrow, lenders, strict=True)
     return [Layer(*layer[:3], own, lender.up, float(lender.scaling)) for layer, own, lender in parts], rank
 
@@ -112,15 +116,15 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 def qkv_rope(
     x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor, layers: Sequence[Dense], invariant: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, head = x.contiguous(), 2 * cos.shape[-1]
+    x, gain, head = x.contiguous(), None if gain is None else gain.contiguous(), 2 * cos.shape[-1]
     q, k, v = (x.new_empty(*x.shape[:-1], len(layer.weight)) for layer in layers)
-    heads, kv_heads, (prepared, rank) = q.shape[-1] // head, k.shape[-1] // head, _prepared(x, layers)
+    heads, kv_heads, (prepared, rank) = q.shape[-1] // head, k.shape[-1] // head, _prepared(x, layers, gain, eps)
     tiles = projection_tiles(x, layers, invariant)
     tiles = replace(tiles, rows=math.gcd(tiles.rows, head), rank=rank)
     tokens = x.shape[:-1].numel()
     launch(
         qkv_kernel, (head // tiles.rows, heads + 2 * kv_heads, triton.cdiv(tokens, tiles.tokens)), x, *prepared,
-        None if gain is None else gain.contiguous(), cos.contiguous(), sin.contiguous(), q, k, v, eps,
+        gain, cos.contiguous(), sin.contiguous(), q, k, v, eps,
         cos.shape[:-1].numel(), tokens, heads, kv_heads, head, x.shape[-1], tiles,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

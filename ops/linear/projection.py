@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..launch import prefetch, wait_for_previous
+from ..launch import prefetch, prefetch_lines, wait_for_previous
 from ..warp import COLUMNS, ROWS, load_16_bytes, mma, pin_loads, stream_16_bytes
 from .rope import rotate
 
@@ -155,6 +155,8 @@ def _project(
     token = tl.minimum(first_token + tl.arange(0, TILES.tokens), tokens - 1).to(tl.int64)
     bias = 0.0 if Bias is None else tl.load(Bias + row).to(tl.float32)[None, :]
     scales = 1.0 if Scales is None else tl.load(Scales + row).to(tl.float32)[None, :]
+    if Up is not None:
+        prefetch_lines(Up + row * RANK, (row >= 0) & (scaling != 0), OVERLAP)
     if TILES.tokens == 1:
         total = _single(X, Weight + row * K, Gain, eps, K, TILES.depth, TILES.ptx, OVERLAP)
     elif TILES.tokens == COLUMNS:
@@ -248,10 +250,19 @@ def qkv_kernel(
 
 @triton.jit
 def narrow_kernel(
-    X: tl.tensor, downs: tl.tuple, Narrow: tl.tensor, K: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr
+    X: tl.tensor,
+    downs: tl.tuple,
+    Gain: tl.tensor,
+    eps: tl.tensor,
+    Narrow: tl.tensor,
+    K: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """LoRA's first product, for up to three adapters: Narrow is [adapters, tokens, rank]."""
     rank, token, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if Gain is not None:
+        prefetch(Gain, tl.where(rank + part == 0, K, 0), OVERLAP)
     Down = tl.multiple_of(_pick(part, downs[0], downs[1], downs[2]), 16)
-    total = _single(X + token * K, Down + rank * K + tl.arange(0, 1), None, 0.0, K, DEPTH, False, OVERLAP)
+    total = _single(X + token * K, Down + rank * K + tl.arange(0, 1), Gain, eps, K, DEPTH, False, OVERLAP)
     tl.store(Narrow + (part * tl.num_programs(1) + token) * tl.num_programs(0) + rank, tl.sum(total))
