@@ -56,13 +56,16 @@ def can_replay(tokens: int, device: torch.device) -> bool:
 
 
 def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """From each second to each first, in one launch for each dtype."""
+    """From each second to each first, in one launch for each dtype. A plain copy is quicker to launch and to run."""
     groups: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
     for pair in pairs:
         groups.setdefault(pair[0].dtype, []).append(pair)
     for group in groups.values():
         targets, sources = zip(*group, strict=True)
-        torch._foreach_copy_(targets, sources)
+        if len(group) == 1 and targets[0].is_cuda:
+            targets[0].copy_(sources[0])
+        else:
+            torch._foreach_copy_(targets, sources)
 
 
 class Buffer:
@@ -140,8 +143,8 @@ class CudaGraphCache:
             return tape.record(body)
         main, collects = torch.cuda.current_stream(self.device), gc.isenabled()
         side = side_stream(main, "capture")
-        side.wait_stream(main)
         with capturing, torch.cuda.device(self.device), torch.cuda.stream(side):
+            side.wait_stream(main)  # Under the lock, since another thread may be capturing on that stream.
             if memory.unreserved(self.device) < SCRATCH:
                 torch.cuda.empty_cache()  # A capture can neither use what other calls left cached, nor release it.
             gc.disable()
@@ -157,7 +160,7 @@ class CudaGraphCache:
             finally:
                 if collects:
                     gc.enable()
-        main.wait_stream(side)
+            main.wait_stream(side)
         self.pool = self.pool or graph
         return graph.replay
 
@@ -204,10 +207,7 @@ class CudaGraphCache:
                 pairs.append((buffer.holding(shape).part, x.holding(shape).part if isinstance(x, Buffer) else x))
                 if size > shape[0] * shape[1]:
                     buffer.rest.zero_()
-        if len(pairs) == 1:  # As after most hooks. This is quicker to launch.
-            Tensor.copy_(*pairs[0])
-        else:
-            _copy(pairs)
+        _copy(pairs)
         if entry.replay:
             entry.replay()
         else:
