@@ -40,6 +40,10 @@ def checked_once() -> Iterator[None]:
         _stretch.reset(token)
 
 
+def is_checked_once() -> bool:
+    return _stretch.get() is not None
+
+
 def _identities(own: dict[str, Any]) -> dict[str, int]:
     return dict(zip(named := own | _REMADE, map(id, named.values()), strict=True))
 

@@ -40,6 +40,7 @@ class Setting(NamedTuple):
     autocast: torch.dtype | None
     rotary: nn.Module | None  # It is still to give the angles.
     bound: BoundGraph | None = None  # For one layer whose own hooks its caller sees to.
+    is_checked_once: bool = False  # Then nothing is gained by a short first run.
 
 
 @dataclass(eq=False)
@@ -270,7 +271,8 @@ class _Planner:
                 if place.real:
                     raise
                 return None
-        while place.edge == BEFORE and place.index < len(layers) and not (run.pieces and place.index == FIRST_RUN):
+        pause = None if self.setting.is_checked_once else FIRST_RUN
+        while place.edge == BEFORE and place.index < len(layers) and not (run.pieces and place.index == pause):
             try:
                 place = self._add_layer(place)
             except Fallback:

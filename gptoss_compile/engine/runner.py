@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compile import kinds
-from ..compile.guard import active_mode, autocast_dtype, thread_state
+from ..compile.guard import active_mode, autocast_dtype, is_checked_once, thread_state
 from ..compile.modules import BoundGraph, with_axes
 from ..compile.splitting import Cuts, Value
 from ..compile.tracing import Input
@@ -22,6 +22,7 @@ from ..hf.attention import Attention, cache_of, inputs_of
 from ..hf.context import Call, UserCodeFound
 from ..hf.ends import replayed_logits
 from ..hf.masks import Mask
+from ..hf.outside import Outside
 from ..hf.parts import cover_parts
 from ..hf.recording import Recording, record
 from ..log import Fallback
@@ -94,9 +95,8 @@ class Runner:
         self.may_replay = bool(self.call) and not grad and can_replay(self.shape[0] * self.shape[1], hidden.device)
         angles = Input(hidden.dtype, 3, len(rotary.inv_freq), hidden.device) if rotary else Input.of(self.values[COS])  # type: ignore[arg-type]
         recording = self.call.recording if self.call else Recording.now()
-        self.setting = Setting(
-            (Input.of(hidden), angles, angles), recording, grad, autocast_dtype(hidden.device), rotary, self.bound
-        )
+        inputs, autocast = (Input.of(hidden), angles, angles), autocast_dtype(hidden.device)
+        self.setting = Setting(inputs, recording, grad, autocast, rotary, self.bound, is_checked_once())
         return self.plan.start(index, self.setting)
 
     def _attention(self, piece: Piece) -> Attention:
@@ -282,26 +282,27 @@ class Runner:
             return self._resume(place.index + 1)
         return self._leave(place) if place.leaves else self._enter(place)
 
-    def _result(self, place: Place, model: Any) -> Tensor:
+    def _result(self, place: Place, outside: Outside | None) -> Tensor:
         """Any other `place` at the end means that a hook left something that the graphs were not traced for."""
         call = self.call
-        if model and self.replay and call and call.keep is None and place is self.plan.start(place.index, self.setting):
+        is_fit = outside and place is self.plan.start(place.index, self.setting)
+        if outside and is_fit and self.replay and call and call.keep is None:
             with contextlib.suppress(Fallback):
-                return replayed_logits(model, self.replay, self.values[HIDDEN], self.setting.inputs[0])
+                return replayed_logits(outside, self.replay, self.values[HIDDEN], self.setting.inputs[0])
         result = self._tensor(HIDDEN)
         if call and call.keep is not None and not (call.is_kept or self.bound):
             result, call.is_kept = result.index_select(1, call.keep), True
         self._wait()
-        return model.lm_head(model.model.norm(result)) if model else result
+        return outside.model.lm_head(outside.inner.norm(result)) if outside else result
 
-    def __call__(self, hidden: Tensor, model: nn.Module | None = None) -> Tensor:
-        """The last layer's result, or given the causal LM, its logits."""
+    def __call__(self, hidden: Tensor, outside: Outside | None = None) -> Tensor:
+        """The last layer's result, or the logits if no user code is `outside` the layers."""
         self.values[HIDDEN] = hidden
         try:
             place = self._begin(0) if self.rotary or self.bound else self._resume(0)
             while place.index < len(self.plan.layers):
                 place = self._step(place)
-            result = self._result(place, model)
+            result = self._result(place, outside)
             self._wait()
             return result
         finally:

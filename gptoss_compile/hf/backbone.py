@@ -35,6 +35,7 @@ from .layers import cover_layers
 from .masks import Mask, masks_of
 from .parts import cover_end
 from .patching import Method, replacement
+from .recording import RECORDING_FLAGS
 from .sharing import SharedCall, shared_call
 
 ARGUMENTS = tuple(inspect.signature(GptOssModel.forward).parameters)[1:-1]
@@ -46,7 +47,6 @@ MASKS = StockCode(
 )
 LOOP = StockCode((GptOssModel, "forward"))
 ROTARY = StockCode((gpt_oss.GptOssRotaryEmbedding, "forward"))
-RECORDING_FLAGS = ("output_router_logits", "output_hidden_states", "output_attentions")
 HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 
 # While it is set, a forward may replay graphs, but calls this before it does anything that would leave a trace.

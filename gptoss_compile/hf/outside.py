@@ -11,8 +11,8 @@ from ..compile.reads import Reads, StockCode
 from ..log import require, why_not
 from ..state import State
 from . import user_code
-from .backbone import RECORDING_FLAGS
 from .parts import cover_end
+from .recording import RECORDING_FLAGS
 from .sharing import EMBEDDING
 
 

@@ -10,6 +10,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from ..ops.attention.table import NEVER
 
+RECORDING_FLAGS = ("output_router_logits", "output_hidden_states", "output_attentions")
 HIDDEN_GRADIENT = (
     "the gradient of router logits stays inside a checkpointed layer, or is summed over rows that begin alike. "
     "To read it, take the logits from a forward hook on the router"

@@ -17,19 +17,19 @@ from ..compile.tracing import Input
 from ..engine.batch import Batch
 from ..engine.kv_cache import Layout
 from ..engine.plan import BEFORE, Run, Setting
-from ..log import Fallback, require
+from ..log import Fallback, require, why_not
 from ..passes.stock import CACHE_ARGUMENT, is_plain_attention
 from ..runtime import memory
 from ..runtime.precompile import Shape, precompile
 from ..state import required_state
 from . import user_code
 from .attention import are_plain, cache_of
-from .backbone import RECORDING_FLAGS, Backbone, backbone_of, gate, padded_call
-from .context import Call, StepCall
+from .backbone import Backbone, backbone_of, gate, padded_call
+from .context import StepCall
 from .cover import stands_aside
 from .masks import Mask, masks_of
 from .outside import Outside
-from .recording import Recording, is_recording
+from .recording import RECORDING_FLAGS, Recording, is_recording
 
 CHUNK = 8192  # Tokens in a step. More would be little faster.
 NOT_RECORDED = dict.fromkeys(RECORDING_FLAGS, False)
@@ -157,21 +157,18 @@ class Steps:
     def precompile(self, shapes: list[Shape]) -> None:
         precompile(self.backbone, self.like, shapes, True, self.model.lm_head)
 
-    def _is_unobserved(self) -> bool:
-        """Whether all the code around the layers is stock's, so that `behaviour` has checked what it does."""
-        try:
-            self.check_around_layers()
-        except Fallback:
-            return False
-        return self.outside.is_stock
+    def _unobserved(self) -> Outside | None:
+        """None unless all the code around the layers is stock's, so that `behaviour` has checked what it does."""
+        return None if why_not(self.check_around_layers) or not (outside := self.outside).is_stock else outside
 
-    def _directly(self, call: Call, ids: Tensor, masks: dict[str, Mask], named: dict[str, Any]) -> Tensor:
+    def _directly(self, outside: Outside, ids: Tensor, masks: dict[str, Mask], named: dict[str, Any]) -> Tensor:
         """Stock's two forwards, without their wrappers, which would take the host as long as all the rest."""
+        call = next(iter(masks.values())).call
         backbone = call.backbone
         try:
             with self.state.log.call():
                 hidden = backbone.module.embed_tokens.forward(ids)
-                return backbone.runner(named, masks, backbone.rotary)(hidden, self.model)
+                return backbone.runner(named, masks, backbone.rotary)(hidden, outside)
         finally:
             call.finish()
 
@@ -181,7 +178,7 @@ class Steps:
         if len(named) < len(args) + len(kwargs) or not _is_plain_step(named):
             return None
         with checked_once():
-            if not (self._is_unobserved() and self.outside.returns_only_logits):
+            if not ((outside := self._unobserved()) and outside.returns_only_logits):
                 return None
             backbone = self.backbone
         if not (call := padded_call(backbone, False, named)):
@@ -191,7 +188,7 @@ class Steps:
         use_cache = named.get("use_cache") or backbone.use_cache
         given = {"position_ids": positions, CACHE_ARGUMENT: cache, "use_cache": use_cache} | ALWAYS_PASSED_ON
         given |= {flag: named[flag] for flag in RECORDING_FLAGS if flag in named and flag not in given}
-        return Outputs(logits=self._directly(call, ids, named["attention_mask"], given), **{CACHE_ARGUMENT: cache})
+        return Outputs(logits=self._directly(outside, ids, named["attention_mask"], given), **{CACHE_ARGUMENT: cache})
 
     def __call__(
         self, batch: Batch, ids: Tensor, positions: Tensor, keep: Tensor | None, adapter: str | None
@@ -204,8 +201,8 @@ class Steps:
         call.keep, call.taps, call.refuses_user_code = keep, dict.fromkeys(self.taps), self.refuses_user_code
         masks = masks_of(call, layout.dtype, layout.device)
         named = {"position_ids": positions[None], CACHE_ARGUMENT: call.cache, "use_cache": True} | NOT_RECORDED
-        if self._is_unobserved():
-            logits = self._directly(call, ids[None], masks, named)[0]
+        if outside := self._unobserved():
+            logits = self._directly(outside, ids[None], masks, named)[0]
         else:
             logits = self.model(input_ids=ids[None], attention_mask=masks, **named, return_dict=True).logits[0]
         if self.taps:
