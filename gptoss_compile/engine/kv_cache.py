@@ -47,7 +47,7 @@ class KVCache:
         self.groups = [FULL_GROUP if window is None else SLIDING_GROUP for window in layout.windows]
         self.plane_of = [self.groups[:layer].count(group) for layer, group in enumerate(self.groups)]
         self.reach = max(filter(None, layout.windows), default=1) - 1 if slides else NEVER  # Earlier columns read.
-        self.expected = 0  # Pages that its sequences will probably need. It grows to that many at once.
+        self.expected = 0  # Pages that its sequences will probably need.
         self.planes: list[tuple[Tensor, ...]] = [()] * layout.planes  # Keys and values, [H_kv, slots, D].
         self.kv_pointers: Numbers = np.zeros((len(self.groups), 3), np.int64)
         self.users: list[int] = []  # For each page, the sequences that hold it.
@@ -70,10 +70,16 @@ class KVCache:
         sliding = min(pages_for(columns), pages_for(self.reach + MARGIN) + 1)
         return pages_for(columns) * (FULL_GROUP in self.groups) + sliding * (SLIDING_GROUP in self.groups)
 
+    @property
+    def planned(self) -> int:
+        """The pages to grow to at once. A prompt that comes in chunks holds two chunks' windows at once."""
+        has_window = self.slides and SLIDING_GROUP in self.groups
+        return self.expected + (pages_for(self.reach + MARGIN) + 1) * has_window
+
     def _grow(self, missing: int) -> None:
         """One plane at a time, so that little is held twice. CUDA graphs find the new ones through `kv_pointers`."""
         old, (_, heads, head_size, dtype, device) = len(self.users), self.layout
-        size = min(max(old + missing, int(old * GROWTH), self.expected), self.most_pages)
+        size = min(max(old + missing, int(old * GROWTH), self.planned), self.most_pages)
         try:
             for place, before in enumerate(self.planes):
                 with torch.inference_mode(False):

@@ -147,12 +147,12 @@ class Steps:
                 return compiled.bind(kinds.HEAD, head, (Input(like.dtype, 3, like.shape[-1], like.device),)).identity
         return object()
 
-    def chunk(self, tokens: int) -> int:
-        """How many of so many tokens to run at a time. Short prompts do not ask what is free."""
+    def chunk(self, tokens: int, pool_bytes: int = 0) -> int:
+        """How many of so many tokens to run at a time, beside a new pool. Short prompts do not ask what is free."""
         like = self.like
-        return (
-            min(memory.fitting_tokens(like.device, like.shape[-1]), CHUNK) if like.is_cuda and tokens > 1024 else CHUNK
-        )
+        if not like.is_cuda or tokens <= 1024:
+            return CHUNK
+        return min(memory.fitting_tokens(like.device, like.shape[-1], pool_bytes), CHUNK)
 
     def precompile(self, shapes: list[Shape]) -> None:
         precompile(self.backbone, self.like, shapes, True, self.model.lm_head)

@@ -19,9 +19,9 @@ def unused(device: torch.device) -> int:
     return unreserved(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def fitting_tokens(device: torch.device, width: int) -> int:
-    """How many to run at a time: a power of two whose activations take half of what is `unused`, at most."""
-    return 1 << max((unused(device) // 2 // (BYTES_PER_WIDTH * width)).bit_length() - 1, 8)
+def fitting_tokens(device: torch.device, width: int, spoken_for: int = 0) -> int:
+    """How many to run at a time: a power of two whose activations take half of the other `unused` bytes, at most."""
+    return 1 << max((max(unused(device) - spoken_for, 0) // 2 // (BYTES_PER_WIDTH * width)).bit_length() - 1, 8)
 
 
 def for_cache(device: torch.device, tokens: int, width: int, share: float | None) -> int:

@@ -18,6 +18,7 @@ from gptoss_compile import from_pretrained, optimize, report
 from gptoss_compile.cli import SMALL_MODEL
 from gptoss_compile.diagnostics.accuracy import median_error
 from gptoss_compile.engine import scheduler
+from gptoss_compile.engine.kv_cache import KVCache
 from gptoss_compile.hf import steps
 from gptoss_compile.hf.generate import loop
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
@@ -507,8 +508,8 @@ def forced_logits(model, inputs, answer):
     return model(answer.sequences, mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[:, -count - 1 : -1]
 
 
-def assert_loop_is_accurate(model, stock, inputs, count):
-    ours = seeded(
+def sampled(model, inputs, count):
+    return seeded(
         model,
         **inputs,
         do_sample=True,
@@ -517,6 +518,10 @@ def assert_loop_is_accurate(model, stock, inputs, count):
         return_dict_in_generate=True,
         output_logits=True,
     )
+
+
+def assert_loop_is_accurate(model, stock, inputs, count):
+    ours = sampled(model, inputs, count)
     theirs, exact = forced_logits(stock, inputs, ours), forced_logits(stock.float(), inputs, ours)
     assert_accurate(torch.stack(ours.logits, 1).bfloat16(), theirs, exact, median_error)
 
@@ -555,11 +560,29 @@ def test_hooks_adapters_and_own_loops_meet_the_accuracy_rule(width, change, no_g
     if change == "LoRA":
         adapter = {"target_modules": ["q_proj", "v_proj", "o_proj"], "target_parameters": EXPERT_WEIGHTS}
         both = [with_lora(each, **adapter).eval() for each in both]
-    (model, stock), ids = both, tokens(1, 160)
-    theirs, exact = (each(ids).logits[:, -60:] for each in (stock, copy.deepcopy(stock).float()))
-    assert_accurate(own_loop_logits(model, ids, 60), theirs, exact, median_error)
-    assert_loop_is_accurate(model, stock, padded(100), 60)
+    # One flipped expert in a prompt doubles the error of all that follows, in stock too. So several prompts are pooled.
+    (model, stock), ids = both, tokens(16 if width == "20b" else 2, 160)
+    stocks, prompts = (stock, copy.deepcopy(stock).float()), [padded(100) for _ in ids]
+    ours = torch.cat([own_loop_logits(model, row[None], 60) for row in ids])
+    assert_accurate(ours, *(each(ids).logits[:, -60:] for each in stocks), median_error)
+    answers = [sampled(model, inputs, 60) for inputs in prompts]
+    forced = (torch.cat([forced_logits(each, *both) for both in zip(prompts, answers, strict=True)]) for each in stocks)
+    assert_accurate(torch.cat([torch.stack(x.logits, 1) for x in answers]).bfloat16(), *forced, median_error)
     assert report(model).loop.startswith(FAST)
+
+
+@pytest.mark.parametrize(("length", "new"), [(1024, 24), (1000, 1), (1030, 2)])
+def test_a_long_prompts_pool_is_made_once_and_its_chunks_leave_room_for_it(length, new, monkeypatch):
+    """A pool that grew by a quarter at the last chunk would not fit a small card."""
+    monkeypatch.setattr(steps, "CHUNK", 256)
+    model, _ = pair(sliding_window=128)
+    with (
+        mock.patch.object(steps.Steps, "chunk", autospec=True, side_effect=steps.Steps.chunk) as chunk,
+        mock.patch.object(KVCache, "_grow", autospec=True, side_effect=KVCache._grow) as grow,
+    ):
+        seeded(model, **padded(length), max_new_tokens=new, eos_token_id=None)
+    (pool,) = [call.args[0] for call in grow.call_args_list if len(call.args[0].users) > 50]  # Not a rehearsal's.
+    assert chunk.call_args.args[2] == sum(half.nbytes for plane in pool.planes for half in plane)
 
 
 @pytest.mark.gpu

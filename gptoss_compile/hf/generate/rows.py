@@ -57,9 +57,11 @@ class Scheduled:
             )
             sequence.limit = len(sequence.tokens) + room
         self.prompt_tokens, cache.expected = sum(each.due for each in self.sequences), 0
-        self.engine = Engine(steps, Scheduler(cache, max(steps.chunk(self.prompt_tokens), count), NEVER), count > 1)
+        self.engine = Engine(steps, scheduler := Scheduler(cache, count, NEVER), count > 1)
         for sequence in self.sequences:
-            self.engine.scheduler.add(sequence, count > 1)
+            scheduler.add(sequence, count > 1)
+        pool_bytes = max(cache.planned - len(cache.users), 0) * layout.page_bytes
+        scheduler.most_tokens = max(steps.chunk(self.prompt_tokens, pool_bytes), count)
         self.width = past  # The columns that count, as stock has them.
         self.running = [*enumerate(self.sequences)]
         self.live: Tensor | None = None  # The rows of the latest logits, if some have left.
