@@ -60,9 +60,9 @@ class BoundGraph:
     def can_capture(self, segment: Segment) -> bool:
         """Stock's experts read their token counts on the host, except through the bf16 grouped product of sm_90."""
         dtype, _, _, device = self.trace.mode.inputs[0]
-        like, is_stock = torch.empty(0, dtype=dtype, device=device), not self.owner.state.options.passes
+        like, has_only_our_ops = torch.empty(0, dtype=dtype, device=device), not self.owner.state.options.passes
         # A CPU runs what it records, which a user's op might count.
-        if self.trace.mode.autocast or not (has_kernels(like) or (cpu.serves(like) and is_stock)):
+        if self.trace.mode.autocast or not (has_kernels(like) or (cpu.serves(like) and has_only_our_ops)):
             return False
         if all(outcome.status == "fused" for outcome in segment.outcomes if outcome.pass_name == "experts"):
             return True

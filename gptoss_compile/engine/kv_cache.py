@@ -47,6 +47,7 @@ class KVCache:
         self.groups = [FULL_GROUP if window is None else SLIDING_GROUP for window in layout.windows]
         self.plane_of = [self.groups[:layer].count(group) for layer, group in enumerate(self.groups)]
         self.reach = max(filter(None, layout.windows), default=1) - 1 if slides else NEVER  # Earlier columns read.
+        self.window_pages = pages_for(self.reach + MARGIN) + 1  # The most sliding pages that a sequence keeps.
         self.expected = 0  # Pages that its sequences will probably need.
         self.planes: list[tuple[Tensor, ...]] = [()] * layout.planes  # Keys and values, [H_kv, slots, D].
         self.kv_pointers: Numbers = np.zeros((len(self.groups), 3), np.int64)
@@ -67,14 +68,13 @@ class KVCache:
 
     def needs(self, columns: int) -> int:
         """The pages of one sequence of this length."""
-        sliding = min(pages_for(columns), pages_for(self.reach + MARGIN) + 1)
+        sliding = min(pages_for(columns), self.window_pages)
         return pages_for(columns) * (FULL_GROUP in self.groups) + sliding * (SLIDING_GROUP in self.groups)
 
     @property
     def planned(self) -> int:
-        """The pages to grow to at once. A prompt that comes in chunks holds two chunks' windows at once."""
-        has_window = self.slides and SLIDING_GROUP in self.groups
-        return self.expected + (pages_for(self.reach + MARGIN) + 1) * has_window
+        """The pages to grow to. A prompt that comes in chunks holds two chunks' windows at once."""
+        return self.expected + self.window_pages * (self.slides and SLIDING_GROUP in self.groups)
 
     def _grow(self, missing: int) -> None:
         """One plane at a time, so that little is held twice. CUDA graphs find the new ones through `kv_pointers`."""

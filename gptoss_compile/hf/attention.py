@@ -19,6 +19,7 @@ from .lazy import Lazy
 from .masks import Mask, call_of
 
 ARGUMENTS = ("hidden_states", "position_embeddings", "attention_mask", CACHE_ARGUMENT, "past_key_values")
+CACHE_NAMES = {CACHE_ARGUMENT, "past_key_values"}
 OTHER_ARGUMENTS = "it was called with other arguments than stock gives it"
 Seen = tuple[Tensor, Tensor, Tensor]  # The queries, all the keys, and the sinks.
 

@@ -116,7 +116,7 @@ def backbone_of(module: nn.Module, state: State) -> Backbone:
     return known
 
 
-def padded_call(backbone: Backbone, is_wrapped: bool, named: dict[str, Any]) -> Any:
+def padded_call(backbone: Backbone, is_wrapped: bool, named: dict[str, Any]) -> Call | None:
     """None where the masks are the caller's or stock's to make. Bad input is left to stock too."""
     module, cache, padding, ids = backbone.module, cache_of(named), named.get("attention_mask"), named.get("input_ids")
     tokens = named.get("inputs_embeds") if ids is None else ids

@@ -18,11 +18,10 @@ from ..engine.runner import Runner
 from ..log import Fallback
 from ..ops.moe import sum_unread
 from ..passes.graph import plain_path
-from ..passes.stock import CACHE_ARGUMENT
 from ..runtime import training
 from ..state import State
 from . import traced, user_code
-from .attention import cache_of, inputs_of
+from .attention import CACHE_NAMES, cache_of, inputs_of
 from .cover import compiled_to_run, cover, require_plain
 from .masks import Mask, call_of
 from .parts import cover_parts
@@ -65,7 +64,7 @@ def _fused(layer: Any, compiled: CompiledModule, named: dict[str, Any]) -> Tenso
     inputs, mask = inputs_of(named), named.get("attention_mask")
     bound = compiled.bind(kinds.LAYER, layer, tuple(map(Input.of, inputs)))
     if checkpoints := _checkpoints(layer):
-        named |= dict.fromkeys({CACHE_ARGUMENT, "past_key_values"} & named.keys())
+        named |= dict.fromkeys(CACHE_NAMES & named.keys())
     if torch.is_grad_enabled() and call_of(mask) and cache_of(named) is None and not compiled.found.has_hooked_parts:
         with contextlib.suppress(Fallback):
             return training.recomputed(layer, bound, named["attention_mask"], inputs, _is_run_again(layer, mask))

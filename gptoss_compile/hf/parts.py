@@ -19,10 +19,10 @@ from ..passes import DISABLED, pattern
 from ..passes import attention as attention_pass
 from ..passes.fusion import Outcome
 from ..passes.graph import plain_path
-from ..passes.stock import ATTENTION_IMPLEMENTATION, CACHE_ARGUMENT, is_plain_attention
+from ..passes.stock import ATTENTION_IMPLEMENTATION, is_plain_attention
 from ..state import State
 from . import adapters, patching, traced
-from .attention import ARGUMENTS, OTHER_ARGUMENTS, Attention, are_plain, inputs_of
+from .attention import ARGUMENTS, CACHE_NAMES, OTHER_ARGUMENTS, Attention, are_plain, inputs_of
 from .cover import come_back_beneath, compiled_to_run, cover, require_plain
 from .masks import Mask, call_of
 from .patching import Method, replacement
@@ -176,7 +176,7 @@ def _fused_attention(module: Any, compiled: CompiledModule, stock: Method, named
         return bound(*inputs, attend=attention)[0], attention.take_weights(Recording.now().attentions)
     _require_known_function(module, compiled, inputs[0])
     view = view_of(module, config=ConfigView(real_config(module), SETTINGS[kinds.ATTENTION]), attend=attention)
-    return type(module).forward(view, **named | dict.fromkeys({CACHE_ARGUMENT, "past_key_values"} & named.keys()))
+    return type(module).forward(view, **named | dict.fromkeys(CACHE_NAMES & named.keys()))
 
 
 @replacement("attention.forward")

@@ -23,9 +23,9 @@ from ..runtime import memory
 from ..runtime.precompile import Shape, precompile
 from ..state import required_state
 from . import user_code
-from .attention import are_plain, cache_of
+from .attention import CACHE_NAMES, are_plain, cache_of
 from .backbone import Backbone, backbone_of, gate, padded_call
-from .context import StepCall
+from .context import PaddedCall, StepCall
 from .cover import stands_aside
 from .masks import Mask, masks_of
 from .outside import Outside
@@ -34,7 +34,6 @@ from .recording import RECORDING_FLAGS, Recording, is_recording
 CHUNK = 8192  # Tokens in a step. More would be little faster.
 NOT_RECORDED = dict.fromkeys(RECORDING_FLAGS, False)
 PLAIN = NOT_RECORDED | {"use_cache": True, "return_dict": True, "inputs_embeds": None, "labels": None}
-CACHE_NAMES = {CACHE_ARGUMENT, "past_key_values"}
 # The layers get the flags that the model's forward names, even if its caller passed none.
 ALWAYS_PASSED_ON = dict.fromkeys(NOT_RECORDED.keys() & inspect.signature(GptOssForCausalLM.forward).parameters, False)
 
@@ -181,7 +180,7 @@ class Steps:
             if not ((outside := self._unobserved()) and outside.returns_only_logits):
                 return None
             backbone = self.backbone
-        if not (call := padded_call(backbone, False, named)):
+        if not isinstance(call := padded_call(backbone, False, named), PaddedCall):
             return None
         ids, positions, cache, call.gate = named["input_ids"], named.get("position_ids"), cache_of(named), gate.get()
         positions = torch.arange(call.past, call.past + 1, device=ids.device)[None] if positions is None else positions

@@ -127,7 +127,7 @@ def many_tiles(x: Tensor, load: float) -> ManyTiles:
         return ManyTiles(32, (16, 32), 128, 128, 4, 3)
     if load <= 80:
         return ManyTiles(64, (32, 64, 80), 128, 64, 4, 4)
-    if load <= 384:  # Two programs share a processor, which beats one with 256 rows at every load.
+    if load <= 384:  # Two programs share a processor. On an H200 that mostly beat one with 256 rows.
         return ManyTiles(128, (32, 64, 96, 128, 144, 160), 128, 64, 4, 4)
     return ManyTiles(128, (32, 128, 160), 128, 64, 4, 4)
 
