@@ -1,6 +1,7 @@
 """The runs of one forward as CUDA graphs."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..compile.modules import Attend
 from ..runtime.cuda_graphs import Buffer, CudaGraphCache, bucket
 from .batch import Batch, pinned
-from .plan import KEYS, QUERIES, Piece, Run
+from .plan import KEYS, POSITIONS, QUERIES, Piece, Run
 
 
 class Replay:
@@ -36,6 +37,10 @@ class Replay:
         run.compute(values, (1, self.size), attend)
         return {name: values[name] for name in run.writes}
 
+    def _key(self, run: Run, values: dict[str, Any]) -> Hashable:
+        """Positions may be fractions. The traces fix every other input's dtype."""
+        return run.identity, self.form, run.rotary and values[POSITIONS].dtype
+
     def __call__(self, run: Run, values: dict[str, Tensor | Buffer]) -> None:
-        body = functools.partial(self._body, run)
-        values.update(self.graphs.run((run.identity, self.form), body, values, self.shape, self.size, run.reads))
+        key, body = self._key(run, values), functools.partial(self._body, run)
+        values.update(self.graphs.run(key, body, values, self.shape, self.size, run.reads))

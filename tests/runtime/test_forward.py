@@ -159,6 +159,13 @@ def test_results_outlive_the_next_call(replays):
     assert len(replays) == 3
 
 
+def test_fractional_positions_after_whole_ones(replays):
+    both, ids, positions = pair(), tokens(1, 6), torch.arange(6, device=DEVICE)[None]
+    for scale in (1, 1, 1, 0.5, 0.5, 1.5, 1):
+        assert_same_logits(*both, input_ids=ids, position_ids=positions * scale, use_cache=True)
+    assert len(replays) == 12
+
+
 def test_lengths_share_a_bounded_number_of_graphs(replays, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 3)
     model, stock = pair()
