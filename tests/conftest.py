@@ -19,7 +19,8 @@ import interpreter
 
 from benchmarks.harness import free_memory
 from gptoss_compile.compile import traces
-from gptoss_compile.hf.steps import Steps
+from gptoss_compile.engine.runner import Runner
+from gptoss_compile.hf import own_loop
 from gptoss_compile.ops import target
 from gptoss_compile.passes import fusion, pattern
 from gptoss_compile.runtime import cuda_graphs
@@ -73,6 +74,7 @@ def replays(monkeypatch):
     if not torch.cuda.is_available():
         most_tokens = cuda_graphs.most_tokens
         monkeypatch.setattr(cuda_graphs, "most_tokens", lambda _: most_tokens(torch.device("cuda")))
+        monkeypatch.setattr(own_loop, "GUESSES_ON", {"cpu"})
     seen, capture = [], CudaGraphCache.capture
 
     def counted(self, body):
@@ -96,7 +98,7 @@ def route(request, monkeypatch):
 @pytest.fixture
 def directly():
     """Counts the steps that skip stock's two forwards."""
-    with mock.patch.object(Steps, "_directly", autospec=True, side_effect=Steps._directly) as counted:
+    with mock.patch.object(Runner, "logits", autospec=True, side_effect=Runner.logits) as counted:
         yield counted
 
 

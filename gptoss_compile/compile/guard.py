@@ -101,10 +101,16 @@ class Guard:
         self.held_in = stretch if holds else None
         return holds
 
+    def is_memory_there(self) -> bool:
+        """Whether a graph of these weights can be launched without harm, whatever else has changed."""
+        return [*map(torch._C.TensorBase.data_ptr, self.tensors)] == self.facts[: len(self.tensors)]
+
+    def is_over_same_weights(self, other: "Guard") -> bool:
+        return [*map(id, (*self.modules, *self.tensors))] == [*map(id, (*other.modules, *other.tensors))]
+
     def is_over_same_objects(self, other: "Guard") -> bool:
         """If so, keeping both keeps nothing more alive."""
-        ours, theirs = ([*map(id, (*x.modules, *x.tensors, *x.held))] for x in (self, other))
-        return ours == theirs
+        return self.is_over_same_weights(other) and [*map(id, self.held)] == [*map(id, other.held)]
 
 
 def active_mode() -> str:

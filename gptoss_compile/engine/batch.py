@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..compile.modules import Attend
 from ..ops.attention.gather import Gather
-from ..ops.attention.table import COUNT, FIELDS, FIRST, NEVER, ORIGIN, PAST, ROW, STOP
+from ..ops.attention.table import COUNT, FIELDS, FIRST, NEVER, ORIGIN, PAGE_SIZE, PAST, ROW, STOP
 from ..ops.target import has_kernels
 from .kv_cache import KVCache
 from .scheduler import Work
@@ -75,6 +75,19 @@ class Batch:
         batch.block_table = np.concatenate([each.pages for each, _ in work]).view(np.int64)
         batch.past, batch.origin = fields[:, PAST], fields[:, ORIGIN]
         return batch
+
+    def following(self) -> "Batch | None":
+        """After one token for each sequence, their next. None if that needs new pages."""
+        if not ((past := self.past + 1) % PAGE_SIZE).all():
+            return None
+        batch = Batch(table := self.table.copy(), 1, self.device, self.invariant)
+        table[:, PAST], table[:, STOP] = past, table[:, STOP] + (table[:, STOP] == past)
+        batch.cache, batch.stores, batch.block_table, batch.past = self.cache, self.stores, self.block_table, past
+        return batch
+
+    def equals(self, other: "Batch") -> bool:
+        ours, theirs = ((x.cache, x.numbers(0).tobytes()) for x in (self, other))
+        return ours == theirs
 
     def earlier_keys(self, window: int | None) -> int:
         """How many keys in the cache its sequences see."""

@@ -3,6 +3,7 @@
 A run ends where a hook is, and the next is planned only after that hook has run. So a hook may add or remove others.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,7 +27,8 @@ from ..passes.fusion import Outcome
 if TYPE_CHECKING:
     from ..hf.backbone import Backbone
 
-HIDDEN, COS, SIN, POSITIONS, RESULT, QUERIES, KEYS = "hidden", "cos", "sin", "positions", "result", "queries", "keys"
+IDS, POSITIONS, LOGITS = "ids", "positions", "logits"
+HIDDEN, COS, SIN, RESULT, QUERIES, KEYS = "hidden", "cos", "sin", "result", "queries", "keys"
 BEFORE = -1  # As an edge: the layer has not been looked at yet.
 FIRST_RUN = 6  # Layers. The device starts on them while the host looks the others over.
 
@@ -40,7 +42,9 @@ class Setting(NamedTuple):
     autocast: torch.dtype | None
     rotary: nn.Module | None  # It is still to give the angles.
     bound: BoundGraph | None = None  # For one layer whose own hooks its caller sees to.
-    is_checked_once: bool = False  # Then nothing is gained by a short first run.
+    pauses: bool = True  # After `FIRST_RUN` layers.
+    embedding: nn.Module | None = None  # It is still to give the hidden states.
+    ends: tuple[nn.Module, ...] = ()  # The norm and the head, for a run that takes all the layers.
 
 
 @dataclass(eq=False)
@@ -93,8 +97,10 @@ class Piece:
 
 @dataclass(eq=False)
 class Run:
-    rotary: Any
+    embedding: Any = None
+    rotary: Any = None
     pieces: list[Piece] = field(default_factory=list)
+    ends: list[BoundGraph] = field(default_factory=list)
     records: list[tuple[int | None, nn.Module, str]] = field(default_factory=list)  # A layer's index, or a router.
     ran: dict[str, list[Outcome]] = field(default_factory=dict)
     calls_layer: bool = False  # The layer at `stop` must be really called.
@@ -103,8 +109,9 @@ class Run:
     stop: Place = field(init=False)
 
     def close(self, stop: Place) -> None:
-        rotary, pieces, self.stop = self.rotary, self.pieces, stop
-        reads, written = [HIDDEN, POSITIONS] if rotary else [], [COS, SIN] if rotary else []
+        embedding, rotary, pieces, self.stop = self.embedding, self.rotary, self.pieces, stop
+        reads = [IDS if embedding else HIDDEN, POSITIONS] if rotary else []
+        written = [HIDDEN, COS, SIN] if embedding else [COS, SIN] if rotary else []
         for piece in pieces:
             reads += [name for name in piece.reads if name not in written]
             written += piece.writes
@@ -113,16 +120,16 @@ class Run:
         self.records = [(index, module, HIDDEN if index == latest else name) for index, module, name in self.records]
         writes = [name for name in (HIDDEN, COS, SIN) if name in written] + [name for *_, name in self.records]
         writes += [name for piece in pieces[-1:] for name in (*piece.writes, *(QUERIES, KEYS) * piece.is_watched)]
-        self.reads, self.writes = [*dict.fromkeys(reads)], [*dict.fromkeys(writes)]
+        self.reads, self.writes = [*dict.fromkeys(reads)], [LOGITS] if self.ends else [*dict.fromkeys(writes)]
         self.attending = [piece for piece in pieces if piece.segment.attends]
         self.cache_indices: list[int] = [piece.attention.layer_idx for piece in self.attending]  # type: ignore[misc]
         self.can_capture = all(x.bound.can_capture(x.segment) and not x.bound.drops_out for x in pieces)
         self.can_capture &= bool(pieces) and not stop.real
         angles = rotary and (rotary.inv_freq.data_ptr(), rotary.inv_freq.dtype, rotary.attention_scaling)
+        table = embedding and (embedding.weight.data_ptr(), embedding.weight.shape, embedding.weight.stride())
+        graphs = [(x.segment.number, x.bound.identity) for x in pieces], [x.identity for x in self.ends]
         # Equal for runs that compute the same. `Guard` has seen to it that the addresses are current.
-        self.identity = repr(
-            (angles, self.cache_indices, self.writes, [(x.segment.number, x.bound.identity) for x in pieces])
-        )
+        self.identity = repr((table, angles, self.cache_indices, self.writes, graphs))
 
     def fits_cache(self, backbone: "Backbone", kind: str | None = None) -> bool:
         """Whether its layers are as the config says. One that is called by itself brings the `kind` of its mask."""
@@ -143,6 +150,8 @@ class Run:
         keep: Tensor | None = None,
     ) -> None:
         """`keep` is for the last piece."""
+        if self.embedding:
+            values[HIDDEN] = self.embedding.forward(values[IDS][..., 0])
         if self.rotary:
             values[COS], values[SIN] = self.rotary.forward(values[HIDDEN], values[POSITIONS][..., 0])
         for piece in self.pieces:
@@ -152,6 +161,9 @@ class Run:
             values.update(zip(piece.writes, results, strict=True))
             for alias, name in piece.aliases:
                 values[alias] = values[name]
+        if self.ends:
+            norm, head = self.ends
+            (values[LOGITS],) = head(*norm(values[HIDDEN]))
 
 
 class Plan:
@@ -185,24 +197,30 @@ class _Planner:
     """Makes one run."""
 
     def __init__(self, plan: Plan, setting: Setting, is_first: bool) -> None:
-        self.owner, self.setting, self.run = plan, setting, Run(setting.rotary if is_first else None)
-        self.modules: list[nn.Module] = [self.run.rotary] if self.run.rotary else []
+        self.owner, self.setting, self.run = (
+            plan,
+            setting,
+            Run(setting.embedding, setting.rotary) if is_first else Run(),
+        )
+        self.modules: list[nn.Module] = [x for x in (self.run.embedding, self.run.rotary) if x]
         self.reads: list[Reads] = [*plan.reads] if self.run.rotary else []
 
-    def _bind(self, layer: Any) -> BoundGraph:
-        compiled = compiled_of(layer)
-        if not self.setting.bound:
-            require(type(layer) is GptOssDecoderLayer and not user_code.wrapper_of(layer), "it is wrapped")
-            require(not (layer.gradient_checkpointing and layer.training), "it is checkpointed")
-        if compiled is None:
-            raise Fallback("it is not a decoder layer")
+    def _graph(self, kind: kinds.Kind, module: nn.Module, inputs: tuple[Input, ...]) -> BoundGraph:
+        if (compiled := compiled_of(module)) is None:
+            raise Fallback(f"it is not a stock {kind.name}")
         try:
-            return compiled.bind(kinds.LAYER, layer, self.setting.inputs)
+            return compiled.bind(kind, module, inputs)
         except Fallback:
-            self.modules += layer.modules()
+            self.modules += module.modules()
             raise
         finally:
             self.reads += compiled.found.reads
+
+    def _bind(self, layer: Any) -> BoundGraph:
+        if not self.setting.bound:
+            require(type(layer) is GptOssDecoderLayer and not user_code.wrapper_of(layer), "it is wrapped")
+            require(not (layer.gradient_checkpointing and layer.training), "it is checkpointed")
+        return self._graph(kinds.LAYER, layer, self.setting.inputs)
 
     def _next_cut(self, place: Place, parts: dict[str, nn.Module]) -> tuple[int, Cuts]:
         """The next edge at which Python runs, and the cuts up to there."""
@@ -259,6 +277,15 @@ class _Planner:
         entry = self.owner.at(Place(place.index, 0, self._bind(layer)), 0, self.setting, Cuts(), False)
         return entry if hooks.has_entry_hooks(layer) and not self.setting.bound else self._add_piece(entry, layer)
 
+    def _add_ends(self) -> None:
+        """Launching them takes longer than they run. Raises `Fallback`."""
+        self.modules += [inner for module in self.setting.ends for inner in module.modules()]
+        pairs = zip((kinds.NORM, kinds.HEAD), self.setting.ends, strict=True)
+        ends = [self._graph(kind, module, self.setting.inputs[:1]) for kind, module in pairs]
+        require(all(x.can_capture(x.whole) and not x.drops_out for x in ends), "they cannot be replayed")
+        self.run.ends = ends
+        self.run.ran |= {x.owner.path: x.outcomes for x in ends}
+
     def plan(self, place: Place) -> Run | None:
         layers, run = self.owner.layers, self.run
         if place.edge != BEFORE:
@@ -271,13 +298,16 @@ class _Planner:
                 if place.real:
                     raise
                 return None
-        pause = None if self.setting.is_checked_once else FIRST_RUN
+        pause = FIRST_RUN if self.setting.pauses else None
         while place.edge == BEFORE and place.index < len(layers) and not (run.pieces and place.index == pause):
             try:
                 place = self._add_layer(place)
             except Fallback:
                 run.calls_layer = True
                 break
+        if self.setting.ends and run.rotary and place.index == len(layers):
+            with contextlib.suppress(Fallback):
+                self._add_ends()
         run.close(place)
         run.guard = Guard(self.modules, self.modules, self.reads)
         return run

@@ -19,6 +19,7 @@ class Replay:
         self.graphs, self.batch, self.shape, self.windows = graphs, batch, shape, windows
         self.size = size = bucket(len(batch.table))
         self.form = repr((size, batch.length_in(size), batch.stores, batch.cache is None, windows))
+        self.started: dict[str, dict[str, Buffer]] = {}
         graphs.load((batch.number, size), lambda: pinned(batch.numbers(size), batch.device))
 
     def _body(self, run: Run, values: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -41,6 +42,14 @@ class Replay:
         """Positions may be fractions. The traces fix every other input's dtype."""
         return run.identity, self.form, run.rotary and values[POSITIONS].dtype
 
-    def __call__(self, run: Run, values: dict[str, Tensor | Buffer]) -> None:
+    def _results(self, run: Run, values: dict[str, Any]) -> dict[str, Buffer]:
         key, body = self._key(run, values), functools.partial(self._body, run)
-        values.update(self.graphs.run(key, body, values, self.shape, self.size, run.reads))
+        return self.graphs.run(key, body, values, self.shape, self.size, run.reads)
+
+    def start(self, run: Run, values: dict[str, Tensor]) -> None:
+        """Launch a first run whose guard has not been checked. It counts only if the runner then asks for the same."""
+        if self.graphs.has(self._key(run, values)) and run.guard and run.guard.is_memory_there():
+            self.started[run.identity] = self._results(run, values)
+
+    def __call__(self, run: Run, values: dict[str, Tensor | Buffer]) -> None:
+        values |= self.started.pop(run.identity, {}) or self._results(run, values)

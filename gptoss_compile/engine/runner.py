@@ -20,7 +20,6 @@ from ..compile.tracing import Input
 from ..hf import hooks, user_code
 from ..hf.attention import Attention, cache_of, inputs_of
 from ..hf.context import Call, UserCodeFound
-from ..hf.ends import replayed_logits
 from ..hf.masks import Mask
 from ..hf.outside import Outside
 from ..hf.parts import cover_parts
@@ -28,10 +27,13 @@ from ..hf.recording import Recording, record
 from ..log import Fallback
 from ..runtime.cuda_graphs import MOST_NUMBERS, Buffer, Lease, can_replay
 from ..state import State
-from .plan import BEFORE, COS, HIDDEN, KEYS, POSITIONS, QUERIES, SIN, Piece, Place, Plan, Run, Setting
+from .plan import BEFORE, COS, HIDDEN, IDS, KEYS, LOGITS, POSITIONS, QUERIES, SIN, Piece, Place, Plan, Run, Setting
 from .replay import Replay
 
 MOST_PAGES = MOST_NUMBERS // 2  # In the block table of a step that is replayed.
+MOST_LOGITS = (
+    8  # Tokens whose logits a graph gives. With more, a step waits for the device, and the copy would only cost.
+)
 
 
 def _are_like(new: Sequence[object], old: Sequence[Tensor]) -> bool:
@@ -64,6 +66,7 @@ class Runner:
         self.entered: dict[str, hooks.Entered] = {}
         self.attention: Attention | None = None  # The latest that is watched.
         self.replay: Replay | None = None
+        self.pauses = not is_checked_once()  # Otherwise nothing is gained by a short first run.
         if rotary:
             self.values[POSITIONS] = named["position_ids"][..., None]
         else:
@@ -83,20 +86,17 @@ class Runner:
         own = {"attention_mask": self.masks[index], "position_embeddings": angles}
         return own | self.named | own
 
-    def _begin(self, index: int) -> Place:
+    def _begin(self, index: int, embedding: Any = None, ends: tuple[nn.Module, ...] = ()) -> Place:
         """Before the first layer, or after user code has given a layer's result."""
-        hidden, rotary = self.values[HIDDEN], self.rotary
-        self.like, self.shape, self.mode, grad = (
-            hidden,
-            tuple(hidden.shape[:2]),
-            thread_state(),
-            torch.is_grad_enabled(),
-        )
+        self.like = like = embedding.weight if embedding else self.values[HIDDEN]
+        self.shape, self.mode = tuple(self.values[IDS if embedding else HIDDEN].shape[:2]), thread_state()
+        hidden, rotary, grad = Input(like.dtype, 3, like.shape[-1], like.device), self.rotary, torch.is_grad_enabled()
         self.may_replay = bool(self.call) and not grad and can_replay(self.shape[0] * self.shape[1], hidden.device)
-        angles = Input(hidden.dtype, 3, len(rotary.inv_freq), hidden.device) if rotary else Input.of(self.values[COS])  # type: ignore[arg-type]
-        recording = self.call.recording if self.call else Recording.now()
-        inputs, autocast = (Input.of(hidden), angles, angles), autocast_dtype(hidden.device)
-        self.setting = Setting(inputs, recording, grad, autocast, rotary, self.bound, is_checked_once())
+        angles = hidden._replace(width=rotary.inv_freq.shape[0]) if rotary else Input.of(self.values[COS])  # type: ignore[index, arg-type]
+        recording, autocast = self.call.recording if self.call else Recording.now(), autocast_dtype(hidden.device)
+        self.setting = Setting(
+            (hidden, angles, angles), recording, grad, autocast, rotary, self.bound, self.pauses, embedding, ends
+        )
         return self.plan.start(index, self.setting)
 
     def _attention(self, piece: Piece) -> Attention:
@@ -282,30 +282,36 @@ class Runner:
             return self._resume(place.index + 1)
         return self._leave(place) if place.leaves else self._enter(place)
 
-    def _result(self, place: Place, outside: Outside | None) -> Tensor:
-        """Any other `place` at the end means that a hook left something that the graphs were not traced for."""
-        call = self.call
-        is_fit = outside and place is self.plan.start(place.index, self.setting)
-        if outside and is_fit and self.replay and call and call.keep is None:
-            with contextlib.suppress(Fallback):
-                return replayed_logits(outside, self.replay, self.values[HIDDEN], self.setting.inputs[0])
-        result = self._tensor(HIDDEN)
+    def _result(self) -> Tensor:
+        result, call = self._tensor(HIDDEN), self.call
         if call and call.keep is not None and not (call.is_kept or self.bound):
             result, call.is_kept = result.index_select(1, call.keep), True
-        self._wait()
-        return outside.model.lm_head(outside.inner.norm(result)) if outside else result
+        return result
 
-    def __call__(self, hidden: Tensor, outside: Outside | None = None) -> Tensor:
-        """The last layer's result, or the logits if no user code is `outside` the layers."""
-        self.values[HIDDEN] = hidden
+    def _run(self, place: Place) -> Tensor:
         try:
-            place = self._begin(0) if self.rotary or self.bound else self._resume(0)
             while place.index < len(self.plan.layers):
                 place = self._step(place)
-            result = self._result(place, outside)
+            result = self._tensor(LOGITS) if LOGITS in self.values else self._result()
             self._wait()
             return result
         finally:
             if self.attention:
                 self.attention.settle()
             self.lease.close()
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """The last layer's result."""
+        self.values[HIDDEN] = hidden
+        return self._run(self._begin(0) if self.rotary or self.bound else self._resume(0))
+
+    def logits(self, ids: Tensor, outside: Outside) -> Tensor:
+        """Stock's two forwards, without their wrappers, which would take the host as long as all the rest."""
+        call: Any = self.call
+        model, inner = outside.model, outside.inner
+        embedding = None if call.taps or not outside.looks_up(ids) else inner.embed_tokens
+        self.values |= {IDS: ids[..., None]} if embedding else {HIDDEN: inner.embed_tokens.forward(ids)}
+        has_ends = call.keep is None and ids.numel() <= MOST_LOGITS and not call.taps
+        self.first = self._begin(0, embedding, (inner.norm, model.lm_head) if has_ends else ())
+        result = self._run(self.first)
+        return result if LOGITS in self.values else model.lm_head(inner.norm(result))

@@ -209,7 +209,7 @@ def _forward(backbone: Backbone, stock: Method, named: dict[str, Any]) -> Any:
         outputs = call.as_rows(run(**named, return_dict=True))
         return outputs.to_tuple() if as_dict is False else outputs
     finally:
-        call.finish()
+        call.close()
 
 
 def _mask_readers(module: Any) -> tuple[object, ...]:

@@ -6,7 +6,7 @@ back into the stock layer, with the tensors that stock would hold, and the next 
 
 from collections.abc import Sequence as Row
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from ..engine.kv_cache import KVCache, Layout
 from ..engine.sequence import Sequence
 from ..log import Fallback, require
 
+if TYPE_CHECKING:
+    from .own_loop import Guess
+
 UPDATE = StockCode(*((kind, "update") for kind in (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)))
 ROOM = 64  # Columns that the pool makes room for whenever it grows.
 
@@ -28,10 +31,9 @@ class Rows:
 
     cache: KVCache
     sequences: list[Sequence]
-    chosen: tuple[Tensor | None, list[int]] = (
-        None,
-        [],
-    )  # The latest indices of rows, which come to each layer in turn.
+    # The latest indices of rows, which come to each layer in turn.
+    chosen: tuple[Tensor | None, list[int]] = (None, [])
+    guess: "Guess | None" = None  # At their next step. It is void once their pages may have changed.
 
 
 def _releasing(name: str) -> property:
@@ -149,7 +151,7 @@ def _kept_rows(layers: list[Any], layout: Layout, count: int, past: int) -> Rows
     if not inside:
         return None
     rows, order, outside = layers[inside[0]].rows, layers[inside[0]].order, sorted({*range(len(layers))} - {*inside})
-    cache = rows.cache
+    cache, rows.guess = rows.cache, None
     if (
         cache.layout != layout
         or len(order or rows.sequences) != count

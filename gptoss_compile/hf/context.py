@@ -83,7 +83,7 @@ class Call:
         if gate:
             gate()
 
-    def finish(self) -> None:
+    def close(self) -> None:
         self.is_finished = True
         while self.at_end:
             self.at_end.pop()()
@@ -206,8 +206,8 @@ class PaddedCall(Call):
         first = self.sizes[kind][1]
         return torch.cat([cache.read(self.rows.sequences, index, first, self.past)[0], k], 2)
 
-    def finish(self) -> None:
-        super().finish()
+    def close(self) -> None:
+        super().close()
         self.cache = self.rows = self.paged = None
 
 

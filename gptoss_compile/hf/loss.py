@@ -15,11 +15,10 @@ from ..compile.tracing import Input
 from ..log import Fallback, refuse_misses, require
 from ..passes.fusion import Outcome
 from ..state import State, state_of
-from . import user_code
+from . import own_loop, user_code
 from .cover import stands_aside
 from .parts import cover_end
 from .patching import Method, is_inherited, replacement
-from .steps import Steps
 from .views import Proxy
 
 IGNORED = -100
@@ -96,7 +95,7 @@ def forward(model: Any, stock: Method, *args: Any, **kwargs: Any) -> Any:
     with state.log.call():
         cover_end(model.lm_head, state, "lm_head", torch.nn.Linear)
         if not _wants_only_loss(model, args, kwargs):
-            return (is_inherited(model, stock) and Steps(model).for_caller(args, kwargs)) or stock(*args, **kwargs)
+            return (is_inherited(model, stock) and own_loop.step(model, args, kwargs)) or stock(*args, **kwargs)
         try:
             require(not (mode := active_mode()), mode)
             require(is_inherited(model, stock) and _hides_logits(model), "user code reads the logits")

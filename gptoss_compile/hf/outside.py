@@ -3,7 +3,8 @@
 import functools
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import GptOssForCausalLM
 
 from ..compile.guard import Guard
@@ -11,6 +12,7 @@ from ..compile.reads import Reads, StockCode
 from ..log import require, why_not
 from ..state import State
 from . import user_code
+from .attention import are_plain
 from .parts import cover_end
 from .recording import RECORDING_FLAGS
 from .sharing import EMBEDDING
@@ -35,6 +37,12 @@ class Outside:
         self.returns_only_logits = model.config.return_dict and not any(flags)  # And the cache, unless a call asks.
         reads: list[Reads] = [code.reads for code in (calls, EMBEDDING) if code.reads]
         self.guard = Guard(modules, modules, reads)
+        embedding = inner.embed_tokens
+        self.table = embedding.weight if type(embedding) is nn.Embedding and are_plain(embedding.weight) else None
+
+    def looks_up(self, ids: Tensor) -> bool:
+        """Whether a graph can embed them."""
+        return self.table is not None and (ids.dtype, ids.device) == (torch.int64, self.table.device)
 
     def _check_before(self) -> None:
         model, inner = self.model, self.inner

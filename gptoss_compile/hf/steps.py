@@ -1,17 +1,14 @@
 """The causal LM as the engine's `Model`: a step is a forward of it, on one row that holds all the new tokens."""
 
 import contextlib
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GptOssForCausalLM
-from transformers.modeling_outputs import MoeCausalLMOutputWithPast as Outputs
 
 from ..compile import kinds
-from ..compile.guard import active_mode, autocast_dtype, checked_once
+from ..compile.guard import active_mode, autocast_dtype
 from ..compile.modules import compiled_of
 from ..compile.tracing import Input
 from ..engine.batch import Batch
@@ -23,34 +20,15 @@ from ..runtime import memory
 from ..runtime.precompile import Shape, precompile
 from ..state import required_state
 from . import user_code
-from .attention import CACHE_NAMES, are_plain, cache_of
-from .backbone import Backbone, backbone_of, gate, padded_call
-from .context import PaddedCall, StepCall
+from .backbone import Backbone, backbone_of
+from .context import StepCall
 from .cover import stands_aside
-from .masks import Mask, masks_of
+from .masks import masks_of
 from .outside import Outside
 from .recording import RECORDING_FLAGS, Recording, is_recording
 
 CHUNK = 8192  # Tokens in a step. More would be little faster.
 NOT_RECORDED = dict.fromkeys(RECORDING_FLAGS, False)
-PLAIN = NOT_RECORDED | {"use_cache": True, "return_dict": True, "inputs_embeds": None, "labels": None}
-# The layers get the flags that the model's forward names, even if its caller passed none.
-ALWAYS_PASSED_ON = dict.fromkeys(NOT_RECORDED.keys() & inspect.signature(GptOssForCausalLM.forward).parameters, False)
-
-
-def _is_plain_step(named: dict[str, Any]) -> bool:
-    """Whether they bring one more token for each row of a `DynamicCache`, and ask only for the logits."""
-    ids, positions, keep = named.get("input_ids"), named.get("position_ids"), named.get("logits_to_keep", 0)
-    caches = [named[name] for name in named.keys() & CACHE_NAMES]
-    if torch.is_grad_enabled() or [*map(type, caches)] != [DynamicCache] or not caches[0].get_seq_length():
-        return False
-    if not (type(ids) is Tensor and ids.shape[1:] == (1,) and type(keep) is int and keep >= 0):
-        return False
-    if not (positions is None or (are_plain(positions) and positions.shape in (ids.shape, (1, 1)))):
-        return False
-    others = named.keys() - {"input_ids", "attention_mask", "position_ids", "logits_to_keep", *CACHE_NAMES}
-    is_near = positions is None or positions.device == ids.device
-    return is_near and all(name in PLAIN and (named[name] is None or named[name] is PLAIN[name]) for name in others)
 
 
 class Steps:
@@ -68,8 +46,10 @@ class Steps:
     @property
     def outside(self) -> Outside:
         if not ((known := self.state.kept.outside) and known.model is self.model and known.guard.holds()):
-            known = self.state.kept.outside = Outside(self.model, self.state)
-        return known
+            self.state.kept.outside = Outside(self.model, self.state)
+            if known and not known.guard.is_over_same_weights(self.state.kept.outside.guard):
+                self.state.kept.let_go_of_weights()
+        return self.state.kept.outside  # type: ignore[return-value]
 
     @property
     def like(self) -> Tensor:
@@ -156,38 +136,9 @@ class Steps:
     def precompile(self, shapes: list[Shape]) -> None:
         precompile(self.backbone, self.like, shapes, True, self.model.lm_head)
 
-    def _unobserved(self) -> Outside | None:
+    def unobserved(self) -> Outside | None:
         """None unless all the code around the layers is stock's, so that `behaviour` has checked what it does."""
         return None if why_not(self.check_around_layers) or not (outside := self.outside).is_stock else outside
-
-    def _directly(self, outside: Outside, ids: Tensor, masks: dict[str, Mask], named: dict[str, Any]) -> Tensor:
-        """Stock's two forwards, without their wrappers, which would take the host as long as all the rest."""
-        call = next(iter(masks.values())).call
-        backbone = call.backbone
-        try:
-            with self.state.log.call():
-                hidden = backbone.module.embed_tokens.forward(ids)
-                return backbone.runner(named, masks, backbone.rotary)(hidden, outside)
-        finally:
-            call.finish()
-
-    def for_caller(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outputs | None:
-        """The model's outputs, if these arguments are those of a step in a caller's own loop, and nothing more."""
-        named = dict(zip(("input_ids", "attention_mask"), args, strict=False), **kwargs)
-        if len(named) < len(args) + len(kwargs) or not _is_plain_step(named):
-            return None
-        with checked_once():
-            if not ((outside := self._unobserved()) and outside.returns_only_logits):
-                return None
-            backbone = self.backbone
-        if not isinstance(call := padded_call(backbone, False, named), PaddedCall):
-            return None
-        ids, positions, cache, call.gate = named["input_ids"], named.get("position_ids"), cache_of(named), gate.get()
-        positions = torch.arange(call.past, call.past + 1, device=ids.device)[None] if positions is None else positions
-        use_cache = named.get("use_cache") or backbone.use_cache
-        given = {"position_ids": positions, CACHE_ARGUMENT: cache, "use_cache": use_cache} | ALWAYS_PASSED_ON
-        given |= {flag: named[flag] for flag in RECORDING_FLAGS if flag in named and flag not in given}
-        return Outputs(logits=self._directly(outside, ids, named["attention_mask"], given), **{CACHE_ARGUMENT: cache})
 
     def __call__(
         self, batch: Batch, ids: Tensor, positions: Tensor, keep: Tensor | None, adapter: str | None
@@ -200,8 +151,9 @@ class Steps:
         call.keep, call.taps, call.refuses_user_code = keep, dict.fromkeys(self.taps), self.refuses_user_code
         masks = masks_of(call, layout.dtype, layout.device)
         named = {"position_ids": positions[None], CACHE_ARGUMENT: call.cache, "use_cache": True} | NOT_RECORDED
-        if outside := self._unobserved():
-            logits = self._directly(outside, ids[None], masks, named)[0]
+        if outside := self.unobserved():
+            with self.state.log.call(), contextlib.closing(call):
+                logits = backbone.runner(named, masks, backbone.rotary).logits(ids[None], outside)[0]
         else:
             logits = self.model(input_ids=ids[None], attention_mask=masks, **named, return_dict=True).logits[0]
         if self.taps:

@@ -112,6 +112,9 @@ class CudaGraphCache:
             source, self.loaded = numbers(), key
             self.numbers[: len(source)].copy_(source, non_blocking=True)
 
+    def has(self, key: Hashable) -> bool:
+        return bool((entry := self.entries.get(key)) and entry.replay)
+
     def _buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
         room = 1 << (math.prod(shape) - 1).bit_length()
         with torch.inference_mode(False):

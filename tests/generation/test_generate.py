@@ -371,7 +371,7 @@ def test_a_hook_may_meddle_in_the_middle_of_a_step(deed, route):
     assert_same_cache(*(result[CACHE_ARGUMENT] for result in results))
 
 
-def test_a_steered_step_is_three_graphs(replays):
+def test_a_steered_step_is_two_graphs(replays):
     (model, _), inputs = pair(num_hidden_layers=5), padded(4)
     model.model.layers[2].register_forward_hook(lambda _, __, hidden: hidden + 1)
     counts = []
@@ -379,7 +379,14 @@ def test_a_steered_step_is_three_graphs(replays):
         replays.clear()
         seeded(model, **inputs, max_new_tokens=count, eos_token_id=None)
         counts.append(len(replays))
-    assert counts[3] - counts[2] == 30 and report(model).loop.endswith("since model.layers.2 has a hook")
+    assert counts[3] - counts[2] == 20 and report(model).loop.endswith("since model.layers.2 has a hook")
+
+
+def test_fractional_positions_take_stocks_loop():
+    both, ids = pair(), tokens(1, 6)
+    inputs = {"input_ids": ids, "position_ids": torch.arange(6, device=DEVICE)[None] * 0.7, "output_logits": True}
+    assert_same(*(seeded(model, **inputs, return_dict_in_generate=True).logits for model in both))
+    assert "the positions are fractions" in report(both[0]).loop
 
 
 def test_an_fp32_model_under_bf16_autocast():

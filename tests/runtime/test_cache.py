@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
+import gc
 import pickle
+import weakref
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
+from gptoss_compile.engine.plan import Plan
 from gptoss_compile.hf.cache import Paged
 from gptoss_compile.passes.stock import CACHE_ARGUMENT
 from helpers import DEVICE, assert_same, assert_same_cache, padded, pair, tokens, with_lora
@@ -167,6 +170,7 @@ def shrink_and_restore(model):
     [
         lambda model: model.resize_token_embeddings(500, mean_resizing=False),
         lambda model: setattr(model.model.embed_tokens, "max_norm", 0.01),
+        lambda model: model.set_input_embeddings(torch.nn.Embedding(500, model.config.hidden_size, device=DEVICE)),
         shrink_and_restore,
     ],
 )
@@ -177,10 +181,63 @@ def test_a_step_follows_a_change_of_the_embedding_or_of_a_weights_memory(change,
         for column in ids.split(1, 1):
             model(column, **{CACHE_ARGUMENT: cache})
         torch.manual_seed(0)
-        _, last = change(model), ids.new_tensor([[model.config.vocab_size - 1]])
+        _, last = change(model), ids.new_tensor([[model.get_input_embeddings().num_embeddings - 1]])
         results.append(model(last, **{CACHE_ARGUMENT: cache}).logits)
     assert_same(*results)
     assert replays
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_step_starts_before_the_layers_are_looked_over(masked, replays, monkeypatch):
+    (model, stock), inputs, early, run_from = pair(), padded(4, 9), [], Plan.run_from
+    caches, mask = [m(**inputs)[CACHE_ARGUMENT] for m in (model, stock)], inputs["attention_mask"]
+    monkeypatch.setattr(Plan, "run_from", lambda *args: early.append(len(replays)) or run_from(*args))
+    for ids in tokens(12, 2)[..., None]:
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        replays.clear()
+        step = ids, mask if masked else None
+        assert_same(*(m(*step, **{CACHE_ARGUMENT: c}).logits for m, c in zip((model, stock), caches, strict=True)))
+        assert len(replays) <= 1
+    assert early == [0, 0, 1, 1, 1, 1, 1, 0, 1, 1, 1, 1]  # Column 16 needs a new page.
+
+
+SURPRISES = {
+    "a hook": lambda model, step: model.model.layers[0].mlp.register_forward_hook(lambda *x: (-x[2][0], x[2][1])),
+    "a setting": lambda model, step: setattr(model.model.layers[1].self_attn, "scaling", 2.0),
+    "a weight in place": lambda model, step: model.model.layers[0].self_attn.v_proj.weight.data.mul_(3),
+    "a transposed weight": lambda model, step: model.model.layers[0].self_attn.q_proj.weight.t_(),
+    "a mask": lambda model, step: step.update(attention_mask=(torch.arange(8, device=DEVICE) > 2)[None]),
+    "positions": lambda model, step: step.update(position_ids=torch.tensor([[40]], device=DEVICE)),
+    "fractional positions": lambda model, step: step.update(position_ids=torch.tensor([[6.5]], device=DEVICE)),
+    "int32 ids": lambda model, step: step.update(input_ids=step["input_ids"].int()),
+    "a copy that goes on": lambda model, step: model(**step | {CACHE_ARGUMENT: copy.copy(step[CACHE_ARGUMENT])}),
+    "another call": lambda model, step: model(step["input_ids"] + 1),
+}
+
+
+@pytest.mark.parametrize("surprise", SURPRISES)
+def test_a_wrong_guess_leaves_no_trace(surprise, replays):
+    steps, results = tokens(10, 1)[..., None], []
+    for model in pair(hidden_size=64, num_attention_heads=4, head_dim=16):
+        cache, logits = DynamicCache(config=model.config), []
+        for number, ids in enumerate(steps):
+            step = {"input_ids": ids, CACHE_ARGUMENT: cache}
+            if number == 7:
+                SURPRISES[surprise](model, step)
+            logits.append(model(**step).logits)
+        results.append((logits, cache))
+    assert_same(results[0][0], results[1][0])
+    assert_same_cache(results[0][1], results[1][1])
+
+
+def test_a_cache_keeps_no_weight_alive(replays):
+    model, _ = pair()
+    cache, weight = DynamicCache(config=model.config), weakref.ref(model.lm_head.weight)
+    for ids in tokens(5, 1)[..., None]:
+        model(ids, **{CACHE_ARGUMENT: cache})
+    del model
+    gc.collect()
+    assert cache.layers[0].rows.guess and weight() is None
 
 
 def test_one_graph_serves_every_cache(replays):
@@ -192,7 +249,7 @@ def test_one_graph_serves_every_cache(replays):
             each["attention_mask"] = torch.nn.functional.pad(each["attention_mask"], (0, 1), value=1)
             step = tokens(2, 1), each["attention_mask"]
             assert_same(*(m(*step, **{CACHE_ARGUMENT: c}).logits for m, c in zip((model, stock), own, strict=True)))
-    assert len(replays) == 2 * 99  # The layers, and the norm with the head.
+    assert len(replays) == 99
 
 
 @pytest.mark.oldest
@@ -208,7 +265,7 @@ def test_each_step_follows_a_change_of_the_head_or_the_norm(replays):
         results.append((logits, cache))
     assert_same(results[0][0], results[1][0])
     assert_same_cache(results[0][1], results[1][1])
-    assert len(replays) > 20
+    assert len(replays) >= 20
 
 
 def test_a_step_through_peft_takes_all_the_layers_as_one_graph(replays):
@@ -217,7 +274,7 @@ def test_a_step_through_peft_takes_all_the_layers_as_one_graph(replays):
         cache = DynamicCache(config=model.config)
         results.append([model(input_ids=ids, **{CACHE_ARGUMENT: cache}).logits for ids in steps])
     assert_same(*results)
-    assert len(replays) == 5 + 4  # The head has a graph too, which the step on an empty cache does not take.
+    assert len(replays) == 4
 
 
 def test_a_cache_passes_between_stock_gradients_and_inference_mode(route):

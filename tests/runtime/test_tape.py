@@ -34,7 +34,7 @@ def test_a_replay_has_the_bits_of_a_call_and_serves_every_cache(lora, recwarn):
         expected = [logits_of(model, rows) for rows in (1, 3)]
     with mock.patch.object(tape, "record", side_effect=tape.record) as record:
         assert all(map(torch.equal, [logits_of(model, rows) for rows in (1, 3) * 2], expected * 2))
-    assert record.call_count == 4 and not report(model).notes  # The layers and the head, for each size.
+    assert record.call_count == 2 and not report(model).notes  # For each size.
 
 
 def test_a_replay_runs_none_of_the_kernels_python_and_follows_the_number_of_threads():

@@ -71,6 +71,7 @@ def read(model: Any, input_ids: Tensor, config: Any, synced: bool, arguments: di
         require(is_plain or _is_lora_wrapper(model, name), f"{name} is overridden")
     for name, value in arguments.items():
         require(name in UNDERSTOOD or value is None or value is False, f"{name} was passed")
+    require(not arguments["position_ids"].is_floating_point(), "the positions are fractions")
     if input_ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"input_ids must be int64 or int32, not {input_ids.dtype}")
 
