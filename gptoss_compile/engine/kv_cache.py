@@ -76,10 +76,9 @@ class KVCache:
         """The pages to grow to. A prompt that comes in chunks holds two chunks' windows at once."""
         return self.expected + self.window_pages * (self.slides and SLIDING_GROUP in self.groups)
 
-    def _grow(self, missing: int) -> None:
+    def _resize(self, size: int) -> None:
         """One plane at a time, so that little is held twice. CUDA graphs find the new ones through `kv_pointers`."""
         old, (_, heads, head_size, dtype, device) = len(self.users), self.layout
-        size = min(max(old + missing, int(old * GROWTH), self.planned), self.most_pages)
         try:
             for place, before in enumerate(self.planes):
                 with torch.inference_mode(False):
@@ -87,15 +86,25 @@ class KVCache:
                 for half, held in zip(plane, before, strict=False):
                     half[:, : old * PAGE_SIZE] = held[:, : old * PAGE_SIZE]
                 self.planes[place] = plane
-        except torch.OutOfMemoryError:
-            if not old or self.most_pages == NEVER:
-                raise
-            size = self.most_pages = old  # Something else has taken the memory that the limit counted on.
         finally:
             if all(self.planes):
                 self.kv_pointers = np.array([kv_pointers_of(*plane) for plane in self.planes], np.int64)[self.plane_of]
         self.users += [0] * (size - old)
         self.empty[:0] = reversed(range(old, size))
+
+    def _grow(self, missing: int) -> None:
+        """With pages to spare, as far as the device has room for them."""
+        old = len(self.users)
+        size = min(max(old + missing, int(old * GROWTH), self.planned), self.most_pages)
+        while len(self.users) == old < self.most_pages:
+            try:
+                self._resize(size)
+            except torch.OutOfMemoryError:
+                if old and self.most_pages != NEVER:
+                    self.most_pages = old  # Something else has taken the memory that the limit counted on.
+                elif size <= old + missing:
+                    raise
+                size = (old + missing + size) // 2
 
     def release(self) -> int:
         """Once no page is in use."""

@@ -1,5 +1,6 @@
 """Random arrivals, shared prefixes, forks, cancellations and a pool that is too small."""
 
+import contextlib
 import gc
 import random
 
@@ -131,3 +132,18 @@ def test_no_pool_waits_for_the_garbage_collector(request):
     for settings in ({}, {"num_beams": 2}, {"output_attentions": True, "return_dict_in_generate": True}):
         model.generate(ids, max_new_tokens=3, **settings)
     assert not any(type(each) is KVCache for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("room, fits", [(16, True), (12, False)])
+def test_a_pool_grows_by_less_where_memory_is_short(room, fits, monkeypatch):
+    both, ids, empty = pair(layer_types=[FULL, FULL]), tokens(1, 170), torch.empty
+
+    def short(*shape, **options):
+        if len(shape) == 4 and shape[0] == 2 and shape[2] > room * 16:
+            raise torch.OutOfMemoryError
+        return empty(*shape, **options)
+
+    monkeypatch.setattr("gptoss_compile.engine.scheduler.EXPECTED_ANSWER", 60)
+    monkeypatch.setattr(torch, "empty", short)
+    with contextlib.nullcontext() if fits else pytest.raises(torch.OutOfMemoryError):
+        assert torch.equal(*(seeded(model, input_ids=ids, max_new_tokens=80, eos_token_id=None) for model in both))

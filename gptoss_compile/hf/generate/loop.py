@@ -9,6 +9,7 @@ from ...compile.guard import checked_once
 from ...engine.loop import Loop
 from ...engine.plan import Run
 from ...log import Fallback, require
+from ...runtime.cuda_graphs import can_replay
 from ..context import UserCodeFound
 from ..steps import Steps
 from .answer import Answer
@@ -52,7 +53,7 @@ class Generation(Loop):
         self.rows = Scheduled(steps, request, answer.room, is_seen, drafter)
         self.speculation = Speculation(drafter, self.rows, processors, answer) if drafter else None
         steps.refuses_user_code = calls_back  # A callback may put some in the model at any step.
-        replays = all(run.can_capture for run in runs)
+        replays = can_replay(len(request.given), steps.like.device) and all(run.can_capture for run in runs)
         self.note = "the fast loop, " + ("replaying its steps" if replays else "without replaying its steps")
 
     def waits(self) -> bool:
