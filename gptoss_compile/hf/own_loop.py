@@ -66,11 +66,15 @@ def _replay(lease: Lease, batch: Batch) -> Replay:
     return Replay(lease.on(batch.device), batch, (len(batch.table), 1), batch.cache.layout.windows)
 
 
-def _guess(runner: Runner, outside: Outside, positions: Tensor | None) -> Guess | None:
+def _positions(past: int, device: torch.device) -> Tensor:
+    return torch.arange(past, past + 1, device=device)[None]
+
+
+def _guess(runner: Runner, outside: Outside, has_positions: bool) -> Guess | None:
     if not (runner.replay and (batch := runner.replay.batch.following()) and batch.device.type in GUESSES_ON):
         return None
     _replay(runner.lease, batch)
-    positions = None if positions is None else positions + 1
+    positions = None if has_positions else _positions(int(batch.past[0]), batch.device)
     return Guess(batch, positions, runner.mode, weakref.ref(runner.first), weakref.ref(outside))
 
 
@@ -109,7 +113,7 @@ def _step(steps: Steps, named: dict[str, Any], lease: Lease) -> Outputs | None:
     if not isinstance(call := padded_call(backbone, False, named), PaddedCall):
         return None
     positions, call.gate = named.get("position_ids"), gate.get()
-    positions = torch.arange(call.past, call.past + 1, device=ids.device)[None] if positions is None else positions
+    positions = _positions(call.past, ids.device) if positions is None else positions
     use_cache = named.get("use_cache") or backbone.use_cache
     given = {"position_ids": positions, CACHE_ARGUMENT: cache, "use_cache": use_cache} | ALWAYS_PASSED_ON
     given |= {flag: named[flag] for flag in RECORDING_FLAGS if flag in named and flag not in given}
@@ -120,7 +124,7 @@ def _step(steps: Steps, named: dict[str, Any], lease: Lease) -> Outputs | None:
             runner.replay = started
         logits = runner.logits(ids, outside)
         if call.rows and not gate.get():  # `generate` sets it, and does not wait for each token.
-            call.rows.guess = _guess(runner, outside, None if has_positions else positions)
+            call.rows.guess = _guess(runner, outside, has_positions)
     return Outputs(logits=logits, **{CACHE_ARGUMENT: cache})
 
 

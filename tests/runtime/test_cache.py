@@ -230,6 +230,18 @@ def test_a_wrong_guess_leaves_no_trace(surprise, replays):
     assert_same_cache(results[0][1], results[1][1])
 
 
+def test_a_hooks_edit_of_the_positions_does_not_reach_the_next_step(replays):
+    def shift(module, args, kwargs):
+        kwargs["position_ids"].add_(5)
+
+    steps, results = tokens(6, 1)[..., None], []
+    for model in pair():
+        model.model.layers[1].register_forward_pre_hook(shift, with_kwargs=True)
+        cache = DynamicCache(config=model.config)
+        results.append([model(ids, **{CACHE_ARGUMENT: cache}).logits for ids in steps])
+    assert_same(*results)
+
+
 def test_a_cache_keeps_no_weight_alive(replays):
     model, _ = pair()
     cache, weight = DynamicCache(config=model.config), weakref.ref(model.lm_head.weight)
