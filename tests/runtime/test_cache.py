@@ -270,14 +270,15 @@ def test_each_step_follows_a_change_of_the_head_or_the_norm(replays):
     for model in both:
         cache, logits, head = model(tokens(2, 1) * 0 + 5)[CACHE_ARGUMENT], [], model.lm_head.weight
         original, hook = head.data, functools.partial(model.model.norm.register_forward_hook, lambda _, __, x: -x)
+        flipped = original.flip(0)  # Once, or the count of replays would depend on which addresses are reused.
         for number, ids in enumerate(steps):
-            head.data = original.flip(0) if number in (4, 12, 13) else original
+            head.data = flipped if number in (4, 12, 13) else original
             with hook() if number in (8, 20) else contextlib.nullcontext():
                 logits.append(model(ids, **{CACHE_ARGUMENT: cache}).logits)
         results.append((logits, cache))
     assert_same(results[0][0], results[1][0])
     assert_same_cache(results[0][1], results[1][1])
-    assert len(replays) >= 20
+    assert len(replays) > 20
 
 
 def test_a_step_through_peft_takes_all_the_layers_as_one_graph(replays):
