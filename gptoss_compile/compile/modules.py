@@ -62,7 +62,11 @@ class BoundGraph:
         dtype, _, _, device = self.trace.mode.inputs[0]
         like, has_only_our_ops = torch.empty(0, dtype=dtype, device=device), not self.owner.state.options.passes
         # A CPU runs what it records, which a user's op might count.
-        if self.trace.mode.autocast or not (has_kernels(like) or (cpu.serves(like) and has_only_our_ops)):
+        if (
+            self.drops_out
+            or self.trace.mode.autocast
+            or not (has_kernels(like) or (cpu.serves(like) and has_only_our_ops))
+        ):
             return False
         if all(outcome.status == "fused" for outcome in segment.outcomes if outcome.pass_name == "experts"):
             return True

@@ -42,6 +42,11 @@ class Input(NamedTuple):
     def of(cls, x: Tensor) -> "Input":
         return cls(x.dtype, x.dim(), x.shape[-1] if x.dim() else 0, x.device)
 
+    @classmethod
+    def hidden(cls, like: Tensor) -> "Input":
+        """Hidden states [B, L, width] with the dtype, the width and the device of this tensor."""
+        return cls(like.dtype, 3, like.shape[-1], like.device)
+
     def example(self) -> Tensor:
         """Every size but the width stays open."""
         shape = [*OPEN_SIZES[: self.dim - 1], self.width] if self.dim else []

@@ -123,7 +123,7 @@ class Run:
         self.reads, self.writes = [*dict.fromkeys(reads)], [LOGITS] if self.ends else [*dict.fromkeys(writes)]
         self.attending = [piece for piece in pieces if piece.segment.attends]
         self.cache_indices: list[int] = [piece.attention.layer_idx for piece in self.attending]  # type: ignore[misc]
-        self.can_capture = all(x.bound.can_capture(x.segment) and not x.bound.drops_out for x in pieces)
+        self.can_capture = all(x.bound.can_capture(x.segment) for x in pieces)
         self.can_capture &= bool(pieces) and not stop.real
         angles = rotary and (rotary.inv_freq.data_ptr(), rotary.inv_freq.dtype, rotary.attention_scaling)
         table = embedding and (embedding.weight.data_ptr(), embedding.weight.shape, embedding.weight.stride())
@@ -197,11 +197,8 @@ class _Planner:
     """Makes one run."""
 
     def __init__(self, plan: Plan, setting: Setting, is_first: bool) -> None:
-        self.owner, self.setting, self.run = (
-            plan,
-            setting,
-            Run(setting.embedding, setting.rotary) if is_first else Run(),
-        )
+        self.owner, self.setting = plan, setting
+        self.run = Run(setting.embedding, setting.rotary) if is_first else Run()
         self.modules: list[nn.Module] = [x for x in (self.run.embedding, self.run.rotary) if x]
         self.reads: list[Reads] = [*plan.reads] if self.run.rotary else []
 
@@ -282,7 +279,7 @@ class _Planner:
         self.modules += [inner for module in self.setting.ends for inner in module.modules()]
         pairs = zip((kinds.NORM, kinds.HEAD), self.setting.ends, strict=True)
         ends = [self._graph(kind, module, self.setting.inputs[:1]) for kind, module in pairs]
-        require(all(x.can_capture(x.whole) and not x.drops_out for x in ends), "they cannot be replayed")
+        require(all(x.can_capture(x.whole) for x in ends), "they cannot be replayed")
         self.run.ends = ends
         self.run.ran |= {x.owner.path: x.outcomes for x in ends}
 

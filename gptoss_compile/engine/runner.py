@@ -31,9 +31,8 @@ from .plan import BEFORE, COS, HIDDEN, IDS, KEYS, LOGITS, POSITIONS, QUERIES, SI
 from .replay import Replay
 
 MOST_PAGES = MOST_NUMBERS // 2  # In the block table of a step that is replayed.
-MOST_LOGITS = (
-    8  # Tokens whose logits a graph gives. With more, a step waits for the device, and the copy would only cost.
-)
+# Tokens whose logits a graph gives. With more, a step waits for the device, and the copy would only cost.
+MOST_LOGITS = 8
 
 
 def _are_like(new: Sequence[object], old: Sequence[Tensor]) -> bool:
@@ -90,7 +89,7 @@ class Runner:
         """Before the first layer, or after user code has given a layer's result."""
         self.like = like = embedding.weight if embedding else self.values[HIDDEN]
         self.shape, self.mode = tuple(self.values[IDS if embedding else HIDDEN].shape[:2]), thread_state()
-        hidden, rotary, grad = Input(like.dtype, 3, like.shape[-1], like.device), self.rotary, torch.is_grad_enabled()
+        hidden, rotary, grad = Input.hidden(like), self.rotary, torch.is_grad_enabled()
         self.may_replay = bool(self.call) and not grad and can_replay(self.shape[0] * self.shape[1], hidden.device)
         angles = hidden._replace(width=rotary.inv_freq.shape[0]) if rotary else Input.of(self.values[COS])  # type: ignore[index, arg-type]
         recording, autocast = self.call.recording if self.call else Recording.now(), autocast_dtype(hidden.device)

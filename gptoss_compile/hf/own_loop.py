@@ -78,11 +78,11 @@ def _guess(runner: Runner, outside: Outside, has_positions: bool) -> Guess | Non
     return Guess(batch, positions, runner.mode, weakref.ref(runner.first), weakref.ref(outside))
 
 
-def _start(steps: Steps, named: dict[str, Any], lease: Lease) -> Replay | None:
+def _start(steps: Steps, named: dict[str, Any], lease: Lease) -> Replay:
     """Launch the guess, and put its positions in `named`. Raises `Fallback` if it is plainly wrong, or unsafe."""
     ids, mask, layers = named["input_ids"], named.get("attention_mask"), cache_of(named).layers
     if not ((rows := vars(layers[0]).get("rows")) and rows.guess):
-        return None
+        raise Fallback("there is no guess")
     (batch, ours, mode, first, outside), rows.guess = rows.guess, None
     positions = ours if named.get("position_ids") is None else named["position_ids"]
     require(positions is not None, "the caller gave the positions until now")
@@ -94,7 +94,7 @@ def _start(steps: Steps, named: dict[str, Any], lease: Lease) -> Replay | None:
     # An id that only another embedding has would end the process.
     require(steps.outside is outside() and outside().looks_up(ids), "the embedding may have changed")
     if not ((place := first()) and place.run and place.run.embedding):
-        return None
+        raise Fallback("no graph takes the ids")
     # Reading the mask later would wait for the graph.
     named |= {"position_ids": positions, "attention_mask": mask.cpu() if type(mask) is Tensor else mask}
     (replay := _replay(lease, batch)).start(place.run, {IDS: ids[..., None], POSITIONS: positions[..., None]})

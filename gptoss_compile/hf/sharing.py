@@ -91,7 +91,7 @@ def _gathered(x: Tensor, places: Tensor) -> Tensor:
 
 def _require_alike(backbone: "Backbone", like: Tensor) -> None:
     """Raises `Fallback` if rows could differ although their tokens do not, or if user code would see them."""
-    module, hidden = backbone.module, Input(like.dtype, 3, like.shape[-1], like.device)
+    module, hidden = backbone.module, Input.hidden(like)
     require(backbone.rotary and backbone.is_stack and not any(user_code.GLOBAL_HOOKS), "user code")
     require(
         not any(user_code.around(x) or user_code.inside(x) for x in (module.embed_tokens, module.norm)), "user code"

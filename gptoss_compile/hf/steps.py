@@ -45,11 +45,13 @@ class Steps:
 
     @property
     def outside(self) -> Outside:
-        if not ((known := self.state.kept.outside) and known.model is self.model and known.guard.holds()):
-            self.state.kept.outside = Outside(self.model, self.state)
-            if known and not known.guard.is_over_same_weights(self.state.kept.outside.guard):
-                self.state.kept.let_go_of_weights()
-        return self.state.kept.outside  # type: ignore[return-value]
+        kept = self.state.kept
+        if (known := kept.outside) and known.model is self.model and known.guard.holds():
+            return known
+        kept.outside = Outside(self.model, self.state)
+        if known and not known.guard.is_over_same_weights(kept.outside.guard):
+            kept.let_go_of_weights()
+        return kept.outside
 
     @property
     def like(self) -> Tensor:
@@ -103,7 +105,7 @@ class Steps:
         """Raises `Fallback` unless the whole forward is library code, which would not notice what is skipped."""
         self.check_around_layers()
         backbone, like = self.backbone, self.like
-        runs = self._runs(backbone, Input(like.dtype, 3, like.shape[-1], like.device))
+        runs = self._runs(backbone, Input.hidden(like))
         for run in runs:
             require(run.fits_cache(backbone), "the layers do not match the config")
             require(not any(piece.bound.drops_out for piece in run.pieces), "the model has dropout")
@@ -123,7 +125,7 @@ class Steps:
         head, like = self.model.lm_head, self.like
         with contextlib.suppress(Fallback):
             if compiled := compiled_of(head):
-                return compiled.bind(kinds.HEAD, head, (Input(like.dtype, 3, like.shape[-1], like.device),)).identity
+                return compiled.bind(kinds.HEAD, head, (Input.hidden(like),)).identity
         return object()
 
     def chunk(self, tokens: int, pool_bytes: int = 0) -> int:

@@ -153,10 +153,10 @@ def recomputed(module: Any, bound: BoundGraph, mask: Mask, inputs: Sequence[Tens
     balances = getattr(function, "keywords", {}).get("use_reentrant") is False
     require(not call.recording.attentions and (balances or not call.recording.routers), "its insides are recorded")
     is_short = can_replay(call.shape[0] * call.shape[1], inputs[0].device)
-    require(is_short and bound.can_capture(bound.whole), "it needs no CUDA graph")
+    require(is_short and bound.can_capture(bound.whole), "it is not replayed")
     trained: list[Any] = [bound.weights[place] for place in _trained(bound)]
     require(sum(weight.numel() for weight in trained) <= MOST_TRAINED, "its gradients are too large to copy")
-    require(not (bound.drops_out or inputs[1].requires_grad or inputs[2].requires_grad), "it cannot be run again")
+    require(not (inputs[1].requires_grad or inputs[2].requires_grad), "it cannot be run again")
     if not (batch := call.batch(None, (), inputs[0])):
         raise Fallback("the mask has holes")
     layer = _Layer(bound, batch, mask, len(adapters.base_of(router).weight))
